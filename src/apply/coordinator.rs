@@ -1,0 +1,344 @@
+//! Gathers transactions into batches, chooses the path for each, and keeps the checkpoint.
+//!
+//! Three checkpoints trail one another. `gathered` is the last whole transaction that was read.
+//! `settled` has nothing waiting before it: all is committed or was left out. `durable` is what a
+//! crash of the target cannot take back, and the only one that may release the trail.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::batch::Batch;
+use super::checkpoint::{Applied, Continuity, LastChange};
+use super::netted::Netting;
+use super::routes::Routes;
+use super::{careful, sets};
+use crate::engine::{Fault, FaultKind, Target};
+use crate::home::log;
+use crate::lcr::{Change, Lcr, Position, Time, Transaction};
+use crate::metrics::{Counts, Flow, Tally};
+use crate::params::Settings;
+use crate::rules::Selection;
+use crate::trail::{Header, Location};
+
+const DEFAULT_BATCH_CHANGES: usize = 20_000;
+const MAX_BATCH_BYTES: usize = 16 << 20;
+const DURABLE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Options<'a> {
+    pub settings: &'a Settings,
+    /// Until a change has been taken, transactions committed before this are passed over.
+    pub begin: Option<Time>,
+}
+
+#[must_use]
+#[derive(Debug, PartialEq)]
+pub enum Next {
+    Continue,
+    /// Read the trail again from here.
+    Rewind(Location),
+}
+
+enum Path {
+    Sets,
+    /// Until the transaction that holds this position has committed.
+    Careful(Position),
+    /// For one transaction; then careful again.
+    Netted(Position, Netting),
+}
+
+pub struct Coordinator<'a> {
+    target: Box<dyn Target>,
+    options: Options<'a>,
+    routes: Routes,
+    continuity: Continuity,
+    path: Path,
+    batch: Batch,
+    /// How many of the batch's changes belong to whole transactions.
+    whole: usize,
+    /// The transaction being read; `None` if reading began inside it.
+    transaction: Option<Transaction>,
+    /// Its last change so far.
+    last_change: Option<LastChange>,
+    /// It is too large to hold, and its first part is in the target's open transaction.
+    is_part_sent: bool,
+    gathered: Applied,
+    settled: Applied,
+    durable: Applied,
+    made_durable: Instant,
+    tally: Tally,
+    counted: Vec<(Flow, Counts)>,
+}
+
+impl<'a> Coordinator<'a> {
+    pub fn new(target: Box<dyn Target>, options: Options<'a>, resume: Applied) -> Self {
+        Self {
+            target,
+            options,
+            routes: Routes::default(),
+            continuity: Continuity::new(resume.clone()),
+            path: Path::Sets,
+            batch: Batch::default(),
+            whole: 0,
+            transaction: None,
+            last_change: None,
+            is_part_sent: false,
+            gathered: resume.clone(),
+            settled: resume.clone(),
+            durable: resume,
+            made_durable: Instant::now(),
+            tally: Tally::default(),
+            counted: Vec::new(),
+        }
+    }
+
+    pub fn settled(&self) -> &Applied {
+        &self.settled
+    }
+
+    pub fn durable(&self) -> &Applied {
+        &self.durable
+    }
+
+    /// The target holds an open transaction, and with it locks.
+    pub fn is_mid_transaction(&self) -> bool {
+        self.is_part_sent
+    }
+
+    /// The counts of what has been committed since this was last asked.
+    pub fn take_counts(&mut self) -> Vec<(Flow, Counts)> {
+        std::mem::take(&mut self.counted)
+    }
+
+    pub fn file(&mut self, header: &Header) -> Result<()> {
+        self.continuity.file(header)?;
+        if self.routes.selection.rules.is_empty() {
+            let settings = self.options.settings;
+            self.routes.selection =
+                Selection::new(&settings.rules, &settings.excludes, &header.source.default_schema);
+        }
+        self.gathered.trail_id = Some(header.trail_id.clone());
+        if header.restart {
+            self.drop_transaction()?;
+        }
+        let (ours, theirs) = (self.gathered.mark.position, header.resume.position);
+        if ours.epoch < theirs.epoch && self.gathered.last_change.is_some() {
+            log::event(
+                log::ATTENTION,
+                format_args!(
+                    "The extract was repositioned after {ours}: what the source did until {theirs} is not in the trail."
+                ),
+            );
+        }
+        // The file before can be let go, unless a transaction that we still need began there.
+        if theirs >= ours && header.after() == theirs {
+            self.continuity.mark(theirs)?;
+            self.gathered.mark.clone_from(&header.resume);
+            self.gathered.location = self.gathered.location.max(Location { seqno: header.seqno, rba: 0 });
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn take(&mut self, lcr: &Lcr<'_>, location: Location) -> Result<Next> {
+        let (position, outcome) = match *lcr {
+            Lcr::Begin(transaction) => {
+                self.transaction = Some(transaction);
+                return Ok(Next::Continue);
+            }
+            Lcr::Change(change) => {
+                self.continuity.change(&change)?;
+                (change.position, self.change(&change))
+            }
+            Lcr::Commit { position, token } => {
+                self.continuity.mark(position)?;
+                let time = self.transaction.take().map(|transaction| transaction.commit_time);
+                (position, self.mark(position, token, time, location))
+            }
+            Lcr::Idle { position, token, time } => {
+                self.continuity.mark(position)?;
+                (position, self.mark(position, token, Some(time), location))
+            }
+        };
+        outcome.map_or_else(|error| self.recover(error, position), |()| Ok(Next::Continue))
+    }
+
+    /// Commits the whole transactions that are gathered. For when the trail has no more.
+    pub fn flush(&mut self) -> Result<Next> {
+        self.commit_whole()
+            .map_or_else(|error| self.recover(error, self.gathered.mark.position), |()| Ok(Next::Continue))
+    }
+
+    /// Makes what is settled durable, if that is due. Idle marks alone are not worth a write, which
+    /// on a server that is also the source would bring the next idle mark.
+    pub fn secure(&mut self) -> Result<()> {
+        let (settled, durable) = (&self.settled, &self.durable);
+        let matters =
+            settled.last_change != durable.last_change || settled.location.seqno != durable.location.seqno;
+        if matters && !self.is_part_sent && self.made_durable.elapsed() >= DURABLE_INTERVAL {
+            self.store(self.settled.clone(), true)?;
+        }
+        Ok(())
+    }
+
+    /// Fails if the target can no longer be reached.
+    pub fn probe(&mut self) -> Result<()> {
+        if self.is_part_sent { Ok(()) } else { self.target.probe() }
+    }
+
+    /// Drops what is not committed, and makes the rest durable.
+    pub fn finish(&mut self) -> Result<()> {
+        self.target.rollback()?;
+        if self.settled == self.durable { Ok(()) } else { self.store(self.settled.clone(), true) }
+    }
+
+    #[inline]
+    fn change(&mut self, change: &Change<'_>) -> Result<()> {
+        if change.position <= self.gathered.mark.position
+            || self.gathered.last_change.is_none() && self.is_before_start()
+        {
+            return Ok(());
+        }
+        self.last_change = Some(LastChange::of(change));
+        for number in self.routes.of(change.table, &mut *self.target)? {
+            let route = &self.routes.all[number];
+            let is_ignored = route.ignored.contains(&change.op);
+            self.tally.count(number, change.op, is_ignored);
+            if !is_ignored {
+                self.batch.push(route, change)?;
+            }
+        }
+        if self.batch.len() - self.whole >= DEFAULT_BATCH_CHANGES || self.batch.bytes() >= MAX_BATCH_BYTES {
+            let had_whole = self.whole > 0;
+            self.commit_whole()?;
+            if !had_whole {
+                self.is_part_sent = true;
+                self.send(self.batch.len())?;
+                self.target.settle()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the transaction at hand comes before where the operator told the group to begin.
+    fn is_before_start(&self) -> bool {
+        match self.transaction {
+            Some(transaction) => self.options.begin.is_some_and(|begin| transaction.commit_time < begin),
+            // Only part of it lies after EXTSEQNO and EXTRBA.
+            None => self.gathered.mark.position == Position::default() || self.options.begin.is_some(),
+        }
+    }
+
+    fn mark(
+        &mut self,
+        position: Position,
+        token: &[u8],
+        time: Option<Time>,
+        location: Location,
+    ) -> Result<()> {
+        if position <= self.gathered.mark.position {
+            return Ok(());
+        }
+        self.gathered.mark.set(position, token);
+        self.gathered.last_change = self.last_change.take().or(self.gathered.last_change);
+        self.gathered.location = location;
+        self.gathered.source_time = time.or(self.gathered.source_time);
+        self.whole = self.batch.len();
+        self.tally.end_transaction();
+        let is_full = self.whole >= self.options.settings.batch_changes.unwrap_or(DEFAULT_BATCH_CHANGES);
+        if is_full || self.is_part_sent || self.is_careful() {
+            let has_work = self.whole > 0 || self.is_part_sent;
+            self.is_part_sent = false;
+            self.commit(has_work)?;
+        }
+        if let Path::Careful(until) | Path::Netted(until, _) = self.path {
+            self.path = if position >= until { Path::Sets } else { Path::Careful(until) };
+        }
+        Ok(())
+    }
+
+    fn is_careful(&self) -> bool {
+        self.options.settings.row_by_row || !matches!(self.path, Path::Sets)
+    }
+
+    fn commit_whole(&mut self) -> Result<()> {
+        if self.is_part_sent { Ok(()) } else { self.commit(self.whole > 0) }
+    }
+
+    fn commit(&mut self, has_work: bool) -> Result<()> {
+        if has_work {
+            self.send(self.whole)?;
+            self.whole = 0;
+            if let Path::Netted(_, netting) = &mut self.path {
+                netting.put_back(&mut *self.target, &self.routes.all)?;
+            }
+            let stored = self.store(self.gathered.clone(), self.made_durable.elapsed() >= DURABLE_INTERVAL);
+            stored.with_context(|| {
+                format!("the transaction that ends at position {} cannot commit", self.gathered.mark.position)
+            })?;
+        }
+        self.settled.clone_from(&self.gathered);
+        self.counted
+            .extend(self.tally.take().map(|(route, counts)| (self.routes.all[route].flow.clone(), counts)));
+        Ok(())
+    }
+
+    /// Sends the first `count` changes of the batch by the current path.
+    fn send(&mut self, count: usize) -> Result<()> {
+        let is_careful = self.is_careful();
+        let (target, routes) = (&mut *self.target, &self.routes.all);
+        let entries = self.batch.entries(count, routes);
+        match &mut self.path {
+            Path::Netted(_, netting) => netting.apply(target, &entries, routes),
+            _ if is_careful => careful::apply(target, &entries, careful::apply_row),
+            _ => sets::apply(target, &entries),
+        }?;
+        self.batch.remove_first(count);
+        Ok(())
+    }
+
+    fn store(&mut self, applied: Applied, durable: bool) -> Result<()> {
+        if self.target.commit(
+            &applied.mark.position.to_string(),
+            &serde_json::to_string(&applied)?,
+            durable,
+        )? {
+            self.durable = applied;
+            self.made_durable = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn drop_transaction(&mut self) -> Result<()> {
+        self.batch.keep_first(self.whole);
+        self.tally.drop_transaction();
+        (self.transaction, self.last_change) = (None, None);
+        if let Path::Netted(_, netting) = &mut self.path {
+            *netting = Netting::default();
+        }
+        if std::mem::take(&mut self.is_part_sent) { self.target.rollback() } else { Ok(()) }
+    }
+
+    /// After a failure at `position`, goes back to what is settled and on to the next path, if
+    /// there is one left. The catalog is read again, since the surprise may have been a schema change.
+    fn recover(&mut self, error: anyhow::Error, position: Position) -> Result<Next> {
+        let is_duplicate = Fault::kind_of(&error) == Some(FaultKind::Duplicate);
+        self.path = match self.path {
+            _ if Fault::kind_of(&error).is_none_or(|_| Fault::is_transient(&error)) => return Err(error),
+            Path::Sets => {
+                log::report(format_args!(
+                    "Reading the batch up to position {position} again, to apply it row by row: {error:#}"
+                ));
+                Path::Careful(position)
+            }
+            Path::Careful(until) if is_duplicate => Path::Netted(until, Netting::default()),
+            _ => return Err(error),
+        };
+        (self.whole, self.is_part_sent, self.tally) = (0, true, Tally::default());
+        self.drop_transaction()?;
+        self.target.forget_tables()?;
+        self.routes.forget();
+        self.gathered.clone_from(&self.settled);
+        Ok(Next::Rewind(self.settled.location))
+    }
+}

@@ -1,0 +1,18 @@
+//! Applies a stream of LCRs to a target, exactly once.
+//!
+//! Whole source transactions are gathered into a batch, which goes to the target as a few
+//! set-based statements and commits together with the checkpoint. On any surprise the batch is
+//! rolled back and read again from the trail for the careful path, which takes one transaction at
+//! a time and one row at a time. Only that path decides that something is a conflict.
+
+mod batch;
+mod careful;
+mod checkpoint;
+mod conflict;
+mod coordinator;
+mod netted;
+mod routes;
+mod sets;
+
+pub use checkpoint::Applied;
+pub use coordinator::{Coordinator, Next, Options};

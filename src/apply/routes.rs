@@ -1,0 +1,113 @@
+//! Where each source table's changes go. Worked out once for each table definition.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use foldhash::HashMap;
+
+use crate::engine::{Fault, FaultKind, Target, TargetTable};
+use crate::home::log;
+use crate::lcr::{Op, Table};
+use crate::metrics::Flow;
+use crate::params::Rule;
+use crate::rules::{Mapping, Selection, TargetName};
+
+pub struct Route {
+    /// Its place in `Routes::all`.
+    pub number: usize,
+    pub source: Arc<Table>,
+    pub table: Arc<TargetTable>,
+    pub mapping: Mapping,
+    pub ignored: Vec<Op>,
+    pub flow: Flow,
+}
+
+#[derive(Default)]
+pub struct Routes {
+    pub selection: Selection,
+    pub all: Vec<Route>,
+    /// For each source table's id, its routes in `all`.
+    by_table: HashMap<u64, Range<usize>>,
+    /// What the report has already said.
+    reported: foldhash::HashSet<String>,
+}
+
+impl Routes {
+    #[inline]
+    pub fn of(&mut self, source: &Arc<Table>, target: &mut dyn Target) -> Result<Range<usize>> {
+        match self.by_table.get(&source.id()) {
+            Some(routes) => Ok(routes.clone()),
+            // As a refusal, so that the transactions before this one are committed and the catalog is read again.
+            None => self.resolve(source, target).map_err(|error| match Fault::kind_of(&error) {
+                Some(_) => error,
+                None => Fault::error(FaultKind::Refused, format!("{error:#}")),
+            }),
+        }
+    }
+
+    pub fn forget(&mut self) {
+        self.all.clear();
+        self.by_table.clear();
+    }
+
+    fn resolve(&mut self, source: &Arc<Table>, target: &mut dyn Target) -> Result<Range<usize>> {
+        let mut routes: Vec<Route> = Vec::new();
+        for rule in self.selection.rules_for(&source.name) {
+            let table = target.table(&TargetName::of(rule, &source.name))?;
+            // A table that two rules send to one target is applied once, by the more specific rule.
+            if !routes.iter().any(|route| route.table.handle == table.handle) {
+                routes.push(route(self.all.len() + routes.len(), source, table, rule)?);
+            }
+        }
+        let mut lines: Vec<String> = routes.iter().map(describe).collect();
+        lines.extend(
+            routes.is_empty().then(|| format!("No MAP takes {}; its changes are passed over.", source.name)),
+        );
+        lines
+            .into_iter()
+            .filter(|line| self.reported.insert(line.clone()))
+            .for_each(|line| log::event(log::NOTICE, line));
+        let range = self.all.len()..self.all.len() + routes.len();
+        self.all.extend(routes);
+        self.by_table.insert(source.id(), range.clone());
+        Ok(range)
+    }
+}
+
+fn route(number: usize, source: &Arc<Table>, mut table: Arc<TargetTable>, rule: &Rule) -> Result<Route> {
+    let mapping = Mapping::new(source, &table.name, &table.columns, rule)?;
+    let names = || table.columns.iter().map(|slot| slot.name.as_str());
+    let key = rule.key_columns.iter().map(|name| {
+        name.find(names())
+            .with_context(|| format!("KEYCOLS names {}, which {} does not have", name.text, table.name))
+    });
+    let key: Vec<usize> = key.collect::<Result<_>>()?;
+    let is_own_key = key.len() == table.key.len() && key.iter().all(|column| table.key.contains(column));
+    if !key.is_empty() && !is_own_key {
+        table = Arc::new(TargetTable { key, key_is_unique: false, ..TargetTable::clone(&table) });
+    }
+    let flow = Flow { trail: None, source: source.name.clone(), target: table.name.clone() };
+    Ok(Route { number, source: source.clone(), table, mapping, ignored: rule.ignored.clone(), flow })
+}
+
+fn describe(route: &Route) -> String {
+    let Route { source, table, mapping, .. } = route;
+    let names = |columns: Vec<usize>| {
+        columns.into_iter().map(|column| table.columns[column].name.as_str()).collect::<Vec<_>>().join(", ")
+    };
+    let has_key =
+        !table.key.is_empty() && table.key.iter().all(|column| mapping.source_of(*column).is_some());
+    let key = if has_key { format!("({})", names(table.key.clone())) } else { "all their values".into() };
+    let unfed = names(
+        (0..table.columns.len())
+            .filter(|column| mapping.source_of(*column).is_none() && !table.columns[*column].generated)
+            .collect(),
+    );
+    let defaults = if unfed.is_empty() {
+        String::new()
+    } else {
+        format!(" The source sends nothing for ({unfed}), where defaults apply.")
+    };
+    format!("{} is mapped to {}; rows are found by {key}.{defaults}", source.name, table.name)
+}

@@ -1,0 +1,166 @@
+//! Turns the command line into one call, and its outcome into an exit status.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+
+use crate::home::{GroupName, Home, Program, ProgramKind};
+use crate::job::Launch;
+use crate::setup::demo;
+use crate::shell::{self, Outcome, Shell};
+use crate::{extract, manager, params, replicat};
+
+/// Keeps databases in step: captures committed changes into trails and applies them exactly once.
+///
+/// With no command, reads shell commands from a terminal, a pipe or a here-document. `redotrail
+/// help` lists them.
+#[derive(Parser)]
+#[command(
+    name = "redotrail",
+    version,
+    disable_help_subcommand = true,
+    subcommand_value_name = "PROGRAM",
+    subcommand_help_heading = "Programs"
+)]
+#[command(
+    after_long_help = "Exit status: 0 success; 1 a command failed, or a check found a problem; 2 bad usage."
+)]
+struct Cli {
+    /// The folder that holds parameter files, trails and checkpoints [default: the current one]
+    #[arg(long, global = true, value_name = "DIR", env = "REDOTRAIL_HOME", hide_env_values = true)]
+    home: Option<std::ffi::OsString>,
+    /// Print one JSON value for each command, and no prompt or banner
+    #[arg(long, global = true)]
+    json: bool,
+    /// One shell command, such as: info all
+    #[arg(value_name = "COMMAND")]
+    words: Vec<String>,
+    #[command(subcommand)]
+    program: Option<Subprogram>,
+}
+
+#[derive(Subcommand)]
+enum Subprogram {
+    /// Replicate between two SQLite databases in a scratch home, killing the replicat midway
+    Demo {
+        /// A new or empty folder to use as that home
+        folder: Option<PathBuf>,
+    },
+    /// Check parameter files, without connecting to anything
+    Checkprm {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Run the manager in the foreground, for systemd and containers
+    Mgr(Process),
+    #[command(hide = true)]
+    Extract(Process),
+    #[command(hide = true)]
+    Replicat(Process),
+    /// Write the man pages into a folder
+    Manpages { folder: PathBuf },
+    /// Print a completion script for a Unix shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// The arguments by which `ps` shows a process, as GoldenGate's are: `PARAMFILE path PROCESSID name`.
+#[derive(Args)]
+struct Process {
+    #[arg(hide = true)]
+    pairs: Vec<PathBuf>,
+    #[arg(long, hide = true)]
+    detached: bool,
+    #[arg(long, hide = true)]
+    unattended: bool,
+}
+
+impl Process {
+    fn launch(&self, home: &Home, kind: ProgramKind) -> Result<Launch> {
+        let (mut parameter_file, mut name) = (None, None);
+        for pair in self.pairs.chunks(2) {
+            match (pair[0].to_string_lossy().to_uppercase().as_str(), pair.get(1)) {
+                ("PARAMFILE", Some(path)) => parameter_file = Some(home.path(path)),
+                ("PROCESSID", Some(id)) => name = Some(id.to_string_lossy().into_owned()),
+                _ => bail!(params::Mistake::new(
+                    0..0,
+                    format!("the form is: redotrail {} [PARAMFILE file] [PROCESSID name]", kind.subcommand())
+                )),
+            }
+        }
+        let program = match kind {
+            ProgramKind::Manager => Program::manager(),
+            kind => {
+                let stem = parameter_file
+                    .as_ref()
+                    .and_then(|path| path.file_stem())
+                    .map(|stem| stem.to_string_lossy().into_owned());
+                let name = name
+                    .or(stem)
+                    .context("name the group with PARAMFILE or PROCESSID, or START it from the shell")?;
+                Program::group(kind, &GroupName::try_from(name).map_err(anyhow::Error::msg)?)
+            }
+        };
+        let parameter_file = parameter_file.unwrap_or_else(|| home.parameter_file(program.name()));
+        Ok(Launch { program, parameter_file, is_detached: self.detached, is_unattended: self.unattended })
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = match run(&cli) {
+        Ok(outcome) => outcome,
+        // Whoever was reading, such as `head`, has seen enough.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            Outcome::Success
+        }
+        Err(error) => {
+            eprintln!("ERROR: {error:#}");
+            if error.is::<params::Mistake>() { Outcome::BadUsage } else { Outcome::Failure }
+        }
+    };
+    ExitCode::from(match outcome {
+        Outcome::Success => 0,
+        Outcome::Failure => 1,
+        Outcome::BadUsage => 2,
+    })
+}
+
+fn run(cli: &Cli) -> Result<Outcome> {
+    let home = Home::at(cli.home.as_ref().filter(|home| !home.is_empty()).map_or(Path::new("."), Path::new))?;
+    match &cli.program {
+        None if cli.words.is_empty() => return Shell::new(home, cli.json).run(),
+        None => return Shell::new(home, cli.json).run_one(&cli.words.join(" ")),
+        Some(Subprogram::Checkprm { files }) => return shell::check_parameter_files(files, cli.json),
+        Some(_) if cli.json => bail!(params::Mistake::new(0..0, "--json is for shell commands and checkprm")),
+        Some(Subprogram::Demo { folder }) => demo::run(folder.as_deref(), &mut io::stdout()),
+        Some(Subprogram::Mgr(process)) => manager::run(&home, &process.launch(&home, ProgramKind::Manager)?),
+        Some(Subprogram::Extract(process)) => {
+            extract::run(&home, &process.launch(&home, ProgramKind::Extract)?)
+        }
+        Some(Subprogram::Replicat(process)) => {
+            replicat::run(&home, &process.launch(&home, ProgramKind::Replicat)?)
+        }
+        Some(Subprogram::Manpages { folder }) => {
+            write_man_pages(folder).with_context(|| format!("cannot write to {}", folder.display()))
+        }
+        Some(Subprogram::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "redotrail", &mut script);
+            Ok(io::Write::write_all(&mut io::stdout(), &script)?)
+        }
+    }?;
+    Ok(Outcome::Success)
+}
+
+fn write_man_pages(folder: &Path) -> io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    clap_mangen::Man::new(Cli::command()).generate_to(folder)?;
+    shell::manual::pages().iter().try_for_each(|(name, text)| std::fs::write(folder.join(name), text))
+}

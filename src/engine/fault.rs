@@ -1,0 +1,52 @@
+//! The database errors that callers act on. Any other error stops the group.
+
+use std::fmt;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FaultKind {
+    /// There is no connection; a new one may work.
+    Disconnected,
+    /// Something is locked or in use; the same request may work later.
+    Busy,
+    /// A unique key is taken.
+    Duplicate,
+    /// A statement did not touch the rows that it should have.
+    NoMatch,
+    /// The database understood the request and said no.
+    Refused,
+}
+
+#[derive(Debug)]
+pub struct Fault {
+    pub kind: FaultKind,
+    /// The engine's own code, such as an SQLSTATE; empty if there is none.
+    pub code: String,
+    pub message: String,
+}
+
+impl Fault {
+    pub fn error(kind: FaultKind, message: impl Into<String>) -> anyhow::Error {
+        Self { kind, code: String::new(), message: message.into() }.into()
+    }
+
+    pub fn kind_of(error: &anyhow::Error) -> Option<FaultKind> {
+        error.downcast_ref::<Self>().map(|fault| fault.kind)
+    }
+
+    pub fn has_code(error: &anyhow::Error, code: &str) -> bool {
+        error.downcast_ref::<Self>().is_some_and(|fault| fault.code == code)
+    }
+
+    /// Whether connecting again and resuming from the checkpoint may succeed.
+    pub fn is_transient(error: &anyhow::Error) -> bool {
+        matches!(Self::kind_of(error), Some(FaultKind::Disconnected | FaultKind::Busy))
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Fault {}

@@ -1,0 +1,84 @@
+//! Database engines, each one folder behind the same traits. Nothing above this module knows one
+//! engine from another.
+
+mod fault;
+mod postgres;
+mod source;
+mod sqlite;
+mod target;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Result, anyhow};
+
+pub use fault::{Fault, FaultKind};
+pub use source::{Capture, CaptureSpec, Catalog, CheckpointRow, Logging, Sink, TableInfo, gaps};
+pub use target::{Action, Claim, Claimed, Images, Step, Target, TargetTable};
+
+use crate::home::Home;
+use crate::home::address::Address;
+
+/// The first serves addresses that have no scheme.
+const ENGINES: [&dyn Engine; 2] = [&postgres::Postgres, &sqlite::Sqlite];
+
+trait Engine: Sync {
+    fn scheme(&self) -> &'static str;
+    fn catalog(&self, database: &Database) -> Result<Box<dyn Catalog>>;
+    fn capture(&self, database: &Database, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>>;
+    fn target(&self, database: &Database, fire_triggers: bool) -> Result<Box<dyn Target>>;
+}
+
+/// A database that can be connected to.
+#[derive(Clone)]
+pub struct Database {
+    engine: &'static dyn Engine,
+    address: Address,
+    home: Home,
+    /// Once set, a wait for the database that drags on is given up.
+    stop: Arc<AtomicBool>,
+}
+
+impl Database {
+    pub fn new(home: &Home, address: Address) -> Result<Self> {
+        let scheme = address.scheme.as_deref().unwrap_or(ENGINES[0].scheme());
+        let engine = ENGINES.into_iter().find(|engine| engine.scheme() == scheme).ok_or_else(|| {
+            anyhow!(
+                "{scheme}: is not a supported kind of database; use {}",
+                ENGINES.map(|engine| format!("{}:", engine.scheme())).join(" or ")
+            )
+        })?;
+        Ok(Self { engine, address, home: home.clone(), stop: Arc::default() })
+    }
+
+    pub fn stopped_by(self, stop: Arc<AtomicBool>) -> Self {
+        Self { stop, ..self }
+    }
+
+    pub fn catalog(&self) -> Result<Box<dyn Catalog>> {
+        self.engine.catalog(self)
+    }
+
+    pub fn capture(&self, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>> {
+        self.engine.capture(self, spec)
+    }
+
+    pub fn target(&self, fire_triggers: bool) -> Result<Box<dyn Target>> {
+        self.engine.target(self, fire_triggers)
+    }
+}
+
+/// An SQL identifier for any text.
+fn quote(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// An SQL string for any text.
+fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+/// The items, each spelled by `spell`, with `separator` between them.
+fn joined<T>(items: impl IntoIterator<Item = T>, separator: &str, spell: impl FnMut(T) -> String) -> String {
+    items.into_iter().map(spell).collect::<Vec<_>>().join(separator)
+}

@@ -1,0 +1,471 @@
+//! Applies steps to PostgreSQL. Statements are pipelined, and each one's row count is checked
+//! before the transaction commits.
+//!
+//! Commits are asynchronous unless a durable one is asked for. A crash of the target then loses
+//! rows and checkpoint together, and they are applied again from the trail.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use bytes::BufMut;
+use foldhash::HashMap;
+use postgres_protocol::message::frontend;
+
+use super::connection::{COMMAND_COMPLETE, Connection, DATA_ROW, Record};
+use super::deferred::WrittenKeys;
+use super::describe::{PgTable, Triggers, describe, grant};
+use super::login::{self, Greeting, Mode};
+use super::statements::{Builder, Verb};
+use super::{INSUFFICIENT_PRIVILEGE, USER_SCHEMA, checkpoint};
+use crate::engine::target::{FENCED, Shape, no_such_partition, no_such_table};
+use crate::engine::{
+    Action, Claim, Claimed, Database, Fault, FaultKind, Images, Step, Target, TargetTable, joined,
+};
+use crate::lcr::{Row, TableName, Value};
+use crate::rules::TargetName;
+
+const TEXT: u32 = 25;
+const TEXT_ARRAY: u32 = 1009;
+/// From this many rows, one statement over arrays beats a statement for each.
+const SET_FROM_ROWS: usize = 3;
+const COPY_FROM_ROWS: usize = 16;
+/// A statement over arrays selects each of its parameters, and a select list has a limit.
+const MAX_SET_PARAMETERS: usize = 1600;
+/// The server starts on this much while the rest is still being built.
+const FLUSH_BYTES: usize = 64 << 10;
+const MAX_STATEMENTS: usize = 2000;
+/// A plan made while a table was empty turns slow as it fills, long before autovacuum notices.
+const REPLAN_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Statement {
+    Fixed(&'static str),
+    Built { handle: usize, verb: Verb, is_set: bool, shape: Shape },
+}
+
+/// What the reply to a queued statement must say.
+enum Expected {
+    Anything,
+    Rows(usize),
+    OwnCheckpoint,
+}
+
+pub struct Applier {
+    connection: Connection,
+    greeting: Greeting,
+    triggers: Triggers,
+    /// The `synchronous_commit` under which a commit is durable.
+    durable_level: String,
+    /// The key, owner and epoch of the claimed checkpoint.
+    claimed: [String; 3],
+    names: Vec<TableName>,
+    tables: Vec<PgTable>,
+    statements: HashMap<Statement, String>,
+    prepared: u64,
+    expected: VecDeque<Expected>,
+    /// The table last written, to name in an error about privileges.
+    last_written: Option<usize>,
+    written_keys: WrittenKeys,
+    in_transaction: bool,
+    planned: Instant,
+}
+
+impl Applier {
+    pub fn open(database: &Database, fire_triggers: bool) -> Result<Self> {
+        let (mut connection, greeting) = login::open(database, Mode::Sql)?;
+        let settings = connection.query_one(
+            "SELECT current_setting('synchronous_commit'), current_setting('session_replication_role')",
+            &[],
+        )?;
+        // Row security must fail a statement, not hide rows from it.
+        connection.script("SET row_security = off; SET plan_cache_mode = force_generic_plan")?;
+        // Ends a session that waits on a lock once its client is gone. Not every platform can.
+        let _ = connection.script("SET client_connection_check_interval = '1s'");
+        let role = if fire_triggers { "origin" } else { "replica" };
+        let role_set = if settings.text(1) == role {
+            Ok(Vec::new())
+        } else {
+            connection.script(&format!("SET session_replication_role = {role}"))
+        };
+        let triggers = match role_set {
+            Err(error) if !fire_triggers && Fault::has_code(&error, INSUFFICIENT_PRIVILEGE) => {
+                Triggers::Unavoidable
+            }
+            result => result.map(|_| if fire_triggers { Triggers::Wanted } else { Triggers::Suppressed })?,
+        };
+        if fire_triggers {
+            // Users' triggers rely on their usual search path.
+            connection.query(
+                "SELECT set_config('search_path', 'pg_catalog, ' || $1, false)",
+                &[&greeting.search_path],
+            )?;
+        } else {
+            connection.script("SET enable_seqscan = off")?;
+        }
+        Ok(Self {
+            connection,
+            greeting,
+            triggers,
+            durable_level: if settings.text(0) == "off" { "local" } else { settings.text(0) }.to_owned(),
+            claimed: Default::default(),
+            names: Vec::new(),
+            tables: Vec::new(),
+            statements: HashMap::default(),
+            prepared: 0,
+            expected: VecDeque::new(),
+            last_written: None,
+            written_keys: WrittenKeys::default(),
+            in_transaction: false,
+            planned: Instant::now(),
+        })
+    }
+
+    /// The name of the prepared statement, whose preparation is queued if it is new.
+    fn prepare(&mut self, statement: Statement) -> Result<String> {
+        if let Some(name) = self.statements.get(&statement) {
+            return Ok(name.clone());
+        }
+        if self.statements.len() >= MAX_STATEMENTS {
+            self.close_statements()?;
+        }
+        let (sql, types) = match &statement {
+            Statement::Fixed(sql) => ((*sql).to_owned(), Vec::new()),
+            Statement::Built { handle, verb, is_set, shape } => {
+                let builder = Builder { table: &self.tables[*handle], shape, is_set: *is_set };
+                let count = if *verb == Verb::Copy { 0 } else { builder.parameter_count() };
+                (builder.sql(*verb), vec![if *is_set { TEXT_ARRAY } else { TEXT }; count])
+            }
+        };
+        self.prepared += 1;
+        let name = format!("s{}", self.prepared);
+        frontend::parse(&name, &sql, types, &mut self.connection.output)?;
+        self.statements.insert(statement, name.clone());
+        Ok(name)
+    }
+
+    fn close_statements(&mut self) -> Result<()> {
+        Ok(self
+            .statements
+            .drain()
+            .try_for_each(|(_, name)| frontend::close(b'S', &name, &mut self.connection.output))?)
+    }
+
+    fn queue_fixed(&mut self, sql: &'static str, parameters: &[&str], expected: Expected) -> Result<()> {
+        let name = self.prepare(Statement::Fixed(sql))?;
+        self.expected.push_back(expected);
+        self.connection.queue_execute(&name, parameters.iter().map(|text| Some(text.as_bytes())))
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.in_transaction, true) {
+            return Ok(());
+        }
+        self.queue_fixed("BEGIN", &[], Expected::Anything)?;
+        if self.triggers != Triggers::Suppressed {
+            self.queue_fixed("SET CONSTRAINTS ALL DEFERRED", &[], Expected::Anything)?;
+        }
+        Ok(())
+    }
+
+    fn flush_if_full(&mut self) -> Result<()> {
+        if self.connection.output.len() >= FLUSH_BYTES { self.connection.flush() } else { Ok(()) }
+    }
+
+    fn queue_each(&mut self, name: &str, step: &Step<'_>, shape: &Shape, expected_rows: usize) -> Result<()> {
+        let mut values = Vec::new();
+        for row in step.rows {
+            shape.parameters(step.table.columns.len(), *row, &mut values);
+            self.connection.queue_execute(name, values.iter().map(|value| value.bytes()))?;
+            self.expected.push_back(Expected::Rows(expected_rows));
+            self.flush_if_full()?;
+        }
+        Ok(())
+    }
+
+    fn queue_arrays(&mut self, name: &str, step: &Step<'_>, shape: &Shape) -> Result<()> {
+        // One dimension, may hold NULL, of text, this long, counted from 1.
+        let header = [1, 1, TEXT, step.rows.len() as u32, 1].map(u32::to_be_bytes).concat();
+        let (mut arrays, mut values) = (Vec::new(), Vec::new());
+        for row in step.rows {
+            shape.parameters(step.table.columns.len(), *row, &mut values);
+            arrays.resize_with(values.len(), || header.clone());
+            for (array, value) in arrays.iter_mut().zip(&values) {
+                array.put_i32(value.bytes().map_or(-1, |bytes| bytes.len() as i32));
+                array.put_slice(value.bytes().unwrap_or_default());
+            }
+        }
+        self.connection.queue_execute_binary(name, arrays.iter().map(Vec::as_slice))
+    }
+
+    fn queue_copy(&mut self, name: &str, step: &Step<'_>) -> Result<()> {
+        self.connection.queue_execute(name, [].into_iter())?;
+        let mut text = Vec::new();
+        for (number, row) in step.rows.iter().enumerate() {
+            write_copy_line(row.new, step.table.columns.len(), &mut text);
+            if text.len() >= FLUSH_BYTES || number + 1 == step.rows.len() {
+                frontend::CopyData::new(&text[..])?.write(&mut self.connection.output);
+                text.clear();
+                self.flush_if_full()?;
+            }
+        }
+        frontend::copy_done(&mut self.connection.output);
+        Ok(())
+    }
+
+    /// Sends what is queued and checks every reply. Returns the last row that came back.
+    fn round_trip(&mut self) -> Result<Option<Record>> {
+        frontend::sync(&mut self.connection.output);
+        let (mut expected, mut last_row) = (std::mem::take(&mut self.expected), None);
+        let outcome = self.connection.round_trip(|tag, body| {
+            match tag {
+                DATA_ROW => last_row = Some(Record::decode(body)?),
+                COMMAND_COMPLETE => match (expected.pop_front(), rows_touched(body)) {
+                    (Some(Expected::Rows(due)), rows) if rows != Some(due) => {
+                        return Err(Fault::error(
+                            FaultKind::NoMatch,
+                            format!("{} rows matched where {due} should", rows.unwrap_or(0)),
+                        ));
+                    }
+                    (Some(Expected::OwnCheckpoint), rows) if rows != Some(1) => return Err(anyhow!(FENCED)),
+                    _ => {}
+                },
+                _ => {}
+            }
+            Ok(())
+        });
+        outcome.map(|()| last_row).map_err(|error| self.with_fix(error))
+    }
+
+    fn with_fix(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.last_written.and_then(|handle| self.tables.get(handle)) {
+            Some(table)
+                if Fault::has_code(&error, INSUFFICIENT_PRIVILEGE)
+                    && !error.to_string().contains("row-level") =>
+            {
+                Fault::error(
+                    FaultKind::Refused,
+                    format!("{error}. Run: {}", grant(&table.shared.name, &self.greeting)),
+                )
+            }
+            _ => error,
+        }
+    }
+
+    fn one_row(&mut self, table: &TargetTable, verb: Verb, old: Row<'_>) -> Result<Option<Vec<u8>>> {
+        let (row, mut values) = (Images { old, new: Row::default() }, Vec::new());
+        let shape =
+            Shape::of(table, if verb == Verb::Fetch { Action::CheckVacant } else { Action::Delete }, &[row]);
+        shape.parameters(table.columns.len(), row, &mut values);
+        self.begin()?;
+        self.settle()?;
+        let name = self.prepare(Statement::Built { handle: table.handle, verb, is_set: false, shape })?;
+        self.connection.queue_execute(&name, values.iter().map(|value| value.bytes()))?;
+        Ok(self.round_trip()?.map(|record| {
+            let mut packed = Vec::new();
+            for (value, column) in record.0.iter().zip(&table.columns) {
+                let value = value.as_ref().map_or(Value::Null, |text| Value::Bytes(text.as_bytes()));
+                if column.generated { Value::Absent } else { value }.append_to(&mut packed);
+            }
+            packed
+        }))
+    }
+}
+
+/// The count at the end of a command tag such as `UPDATE 3`.
+fn rows_touched(tag: &[u8]) -> Option<usize> {
+    str::from_utf8(tag).ok()?.trim_end_matches('\0').rsplit(' ').next()?.parse().ok()
+}
+
+fn write_copy_line(row: Row<'_>, columns: usize, text: &mut Vec<u8>) {
+    for value in row.values(columns).filter(|value| value.is_present()) {
+        match value.bytes() {
+            None => text.extend_from_slice(b"\\N"),
+            Some(mut rest) => loop {
+                let plain = rest.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r'));
+                text.extend_from_slice(&rest[..plain.unwrap_or(rest.len())]);
+                let Some(at) = plain else { break };
+                text.extend(rest[at].escape_ascii());
+                rest = &rest[at + 1..];
+            },
+        }
+        text.push(b'\t');
+    }
+    text.pop();
+    text.push(b'\n');
+}
+
+impl Target for Applier {
+    fn claim(&mut self, claim: &Claim<'_>) -> Result<Claimed> {
+        self.connection
+            .query("SELECT set_config('synchronous_commit', $1, false)", &[&self.durable_level])?;
+        checkpoint::create_table(&mut self.connection, &self.greeting)?;
+        let claimed = checkpoint::claim(&mut self.connection, claim)?;
+        self.connection.script("SET synchronous_commit = off")?;
+        self.claimed = [claim.key.to_owned(), claim.owner.to_owned(), claimed.epoch.to_string()];
+        Ok(claimed)
+    }
+
+    fn table(&mut self, name: &TargetName) -> Result<Arc<TargetTable>> {
+        self.settle()?;
+        let default_schema = &self.greeting.default_schema;
+        // The list is good for exact spellings only, since a better match may have been created.
+        if !self.names.contains(&name.spelled(default_schema)) {
+            let sql = format!(
+                "SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.relkind IN ('r', 'p') AND {USER_SCHEMA}"
+            );
+            self.names = self
+                .connection
+                .query(&sql, &[])?
+                .iter()
+                .map(|row| TableName::new(row.text(0), row.text(1)))
+                .collect();
+        }
+        let found =
+            name.find(&self.names, default_schema).ok_or_else(|| no_such_table(name, default_schema))?;
+        if let Some(known) = self.tables.iter().find(|table| table.shared.name == *found) {
+            return Ok(known.shared.clone());
+        }
+        let table = describe(&mut self.connection, &self.greeting, found, self.tables.len(), self.triggers)?;
+        let shared = table.shared.clone();
+        self.tables.push(table);
+        Ok(shared)
+    }
+
+    fn forget_tables(&mut self) -> Result<()> {
+        self.names.clear();
+        self.tables.clear();
+        self.close_statements()
+    }
+
+    fn execute(&mut self, step: &Step<'_>) -> Result<()> {
+        self.begin()?;
+        if self.planned.elapsed() > REPLAN_INTERVAL {
+            self.planned = Instant::now();
+            self.queue_fixed("DISCARD PLANS", &[], Expected::Anything)?;
+        }
+        let (handle, rows) = (step.table.handle, step.rows.len());
+        let shape = Shape::of(step.table, step.action, step.rows);
+        let verb = match step.action {
+            Action::Insert if step.is_set && rows >= COPY_FROM_ROWS && !shape.written.is_empty() => {
+                Verb::Copy
+            }
+            Action::Insert => Verb::Insert,
+            Action::Update => Verb::Update,
+            Action::Delete => Verb::Delete,
+            Action::CheckVacant => Verb::Count,
+        };
+        let parameters = shape.key.len() + shape.compared.len() + shape.written.len();
+        let is_set =
+            step.is_set && shape.key_is_unique && rows >= SET_FROM_ROWS && parameters <= MAX_SET_PARAMETERS;
+        let each = usize::from(verb != Verb::Count);
+        let name = self.prepare(Statement::Built { handle, verb, is_set, shape: shape.clone() })?;
+        self.last_written = Some(handle);
+        if verb == Verb::Copy || is_set {
+            if is_set { self.queue_arrays(&name, step, &shape) } else { self.queue_copy(&name, step) }?;
+            self.expected.push_back(Expected::Rows(rows * each));
+            self.flush_if_full()?;
+        } else {
+            self.queue_each(&name, step, &shape, each)?;
+        }
+        self.written_keys.add(&self.tables[handle], step.rows);
+        if self.written_keys.is_full() {
+            self.settle()?;
+            self.written_keys.sift(&mut self.connection, &self.tables)?;
+        }
+        Ok(())
+    }
+
+    fn truncate(&mut self, tables: &[(&TargetTable, Option<&TableName>)]) -> Result<()> {
+        self.begin()?;
+        self.settle()?;
+        let mut doomed = Vec::new();
+        for (table, partition) in tables {
+            let described = &self.tables[table.handle];
+            self.last_written = Some(table.handle);
+            doomed.push(match partition {
+                None => (described.oid.clone(), described.only.clone()),
+                Some(partition) => {
+                    let sql = "SELECT c.oid, c.oid::regclass FROM pg_partition_tree($1::oid) JOIN pg_class c ON c.oid = relid WHERE c.relname = $2";
+                    let found = self.connection.query(sql, &[&described.oid, &partition.table])?;
+                    let [row] = &found[..] else { return Err(no_such_partition(&table.name, partition)) };
+                    (row.text(0).to_owned(), row.text(1).to_owned())
+                }
+            });
+        }
+        // TRUNCATE refuses a table that others refer to, even with foreign keys suppressed, and
+        // one with checks still to come in this transaction.
+        let sql = "SELECT EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND confrelid = ANY ($1) AND conparentid = 0 AND conrelid <> ALL ($1)) \
+                   OR EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND confrelid = ANY ($1) AND conparentid <> 0) \
+                   OR $2 AND EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY ($1) AND tgdeferrable)";
+        let oids = format!("{{{}}}", joined(&doomed, ",", |(oid, _)| oid.clone()));
+        let script = match self
+            .connection
+            .query_one(sql, &[&oids, &(self.triggers != Triggers::Suppressed).to_string()])?
+            .is(0)
+        {
+            true => format!(
+                "WITH {} SELECT",
+                joined(doomed.iter().enumerate(), ", ", |(number, (_, name))| format!(
+                    "d{number} AS (DELETE FROM {name})"
+                ))
+            ),
+            false => format!("TRUNCATE {}", joined(&doomed, ", ", |(_, name)| name.clone())),
+        };
+        self.connection.script(&script).map(drop).map_err(|error| self.with_fix(error))
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        if self.expected.is_empty() { Ok(()) } else { self.round_trip().map(drop) }
+    }
+
+    fn fetch(&mut self, table: &TargetTable, like: Row<'_>) -> Result<Option<Vec<u8>>> {
+        self.one_row(table, Verb::Fetch, like)
+    }
+
+    fn take(&mut self, table: &TargetTable, old: Row<'_>) -> Result<Option<Vec<u8>>> {
+        self.one_row(table, Verb::Take, old)
+    }
+
+    fn commit(&mut self, position: &str, state: &str, durable: bool) -> Result<bool> {
+        self.begin()?;
+        let [key, owner, epoch] = self.claimed.clone();
+        self.queue_fixed(
+            checkpoint::ADVANCE,
+            &[&key, &owner, &epoch, position, state],
+            Expected::OwnCheckpoint,
+        )?;
+        if durable {
+            let level = self.durable_level.clone();
+            self.queue_fixed(
+                "SELECT set_config('synchronous_commit', $1, true)",
+                &[&level],
+                Expected::Anything,
+            )?;
+        }
+        self.settle()?;
+        if !self.written_keys.is_empty() {
+            self.written_keys.check(&mut self.connection, &self.tables)?;
+        }
+        self.in_transaction = false;
+        self.queue_fixed("COMMIT", &[], Expected::Anything)?;
+        self.settle()?;
+        Ok(durable)
+    }
+
+    fn probe(&mut self) -> Result<()> {
+        self.round_trip().map(drop)
+    }
+
+    fn rollback(&mut self) -> Result<()> {
+        self.settle().or_else(|error| if Fault::is_transient(&error) { Err(error) } else { Ok(()) })?;
+        // After an error the server skipped what followed, so a statement may never have been prepared.
+        self.close_statements()?;
+        self.written_keys = WrittenKeys::default();
+        if std::mem::take(&mut self.in_transaction) {
+            self.connection.script("ROLLBACK").context("cannot roll back")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,373 @@
+//! Reads the replication stream and turns it into LCRs.
+//!
+//! A change's position is its transaction's commit LSN and its number among the transaction's
+//! messages. An idle mark at an LSN says that every commit before it was seen.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use postgres_protocol::message::frontend;
+
+use super::catalog::{self, BARRIER_PREFIX};
+use super::connection::{Connection, ERROR, NOTICE, server_error};
+use super::login::{self, Mode};
+use super::pgoutput::{self, Fields, Message, Old, Tuple};
+use super::publication::Publication;
+use super::relations::Relations;
+use super::resume::{Replay, Seen, Token, diverged};
+use super::watch::{Heartbeat, Surveyor};
+use super::{Lsn, slot};
+use crate::engine::source::{START_AFRESH, warn_of_gaps};
+use crate::engine::{Capture, CaptureSpec, Database, Fault, FaultKind, Sink};
+use crate::home::log;
+use crate::lcr::{Change, Lcr, Op, Position, Row, Table, TableName, Time, Transaction, Value};
+use crate::trail::Safe;
+
+const COPY_BOTH: u8 = b'W';
+const COPY_DATA: u8 = b'd';
+const PARAMETER_STATUS: u8 = b'S';
+/// The code of the warning by which PostgreSQL 18 says that it skips a missing publication.
+const PUBLICATION_SKIPPED: &str = "55000";
+
+/// A transaction sent this long after its commit is part of a backlog.
+const BACKLOG_AGE_US: i64 = 250_000;
+/// The walsender sends each message by itself. On a backlog, letting them gather in the socket
+/// spares it waking us for each, which otherwise costs more than decoding does.
+const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
+/// After a read this large the socket is not what holds the walsender back.
+const FULL_READ_BYTES: usize = 100 << 10;
+
+pub struct Stream {
+    connection: Connection,
+    heartbeat: Heartbeat,
+    surveyor: Surveyor,
+    decoder: Decoder,
+}
+
+impl Stream {
+    pub fn open(database: &Database, spec: &CaptureSpec<'_>) -> Result<Self> {
+        let (capture, resume) = (spec.registration, Token::of(spec.resume)?);
+        let id = &capture.id;
+        let (mut connection, _) = login::open(database, Mode::Replication)?;
+        let (identity, log_end) = slot::identify(&mut connection)?;
+        ensure!(
+            identity == capture.source.identity,
+            "this is not the database that the extract was added on ({}, system {}). Correct the connection; if the source \
+             was replaced, see \"Starting afresh\" in the manual",
+            capture.source.database,
+            capture.source.identity
+        );
+        let (mut sql, _) = catalog::connect(database)?;
+        slot::state(&mut sql, id)?;
+        if log_end < resume.next {
+            return Err(diverged(format!(
+                "its log ends at {log_end}, but {} was already captured",
+                resume.next
+            )));
+        }
+        let mut publication = Publication { connection: &mut sql, id };
+        publication.survey(&capture.seal)?;
+        for name in publication.select(spec.selection, &capture.seal)? {
+            log::event(
+                log::ATTENTION,
+                format_args!("{name} is new to the rules: its changes are captured from now on."),
+            );
+        }
+        warn_of_gaps(spec.selection, &catalog::tables(&mut sql)?);
+        let relations = Relations::load(&mut sql, id)?;
+
+        start_replication(&mut connection, id)?;
+        // Read while we hold the slot, so that nobody can move it between the check and the stream.
+        let slot = slot::state(&mut sql, id)?;
+        ensure!(
+            slot.confirmed <= resume.next,
+            "the replication slot {id} is at {}, past our position {}: it was recreated, advanced or read by another \
+             client, or trail files were lost. {START_AFRESH}",
+            slot.confirmed,
+            resume.next
+        );
+        let decoder = Decoder {
+            epoch: spec.resume.position.epoch,
+            relations,
+            replay: Replay::new(resume, slot.confirmed),
+            token: resume,
+            open: None,
+            is_behind: false,
+            old: Vec::new(),
+            new: Vec::new(),
+        };
+        let heartbeat = Heartbeat::start(connection.sender());
+        Ok(Self {
+            connection,
+            heartbeat,
+            surveyor: Surveyor::start(sql, capture.clone(), slot.details),
+            decoder,
+        })
+    }
+
+    /// Hands over the whole messages that have arrived.
+    fn drain(&mut self, sink: &mut Sink<'_>) -> Result<()> {
+        while let Some((tag, body)) = self.connection.buffered()? {
+            match tag {
+                COPY_DATA => {
+                    if self.decoder.copy_data(Fields(body), sink)? {
+                        self.heartbeat.reply();
+                    }
+                }
+                ERROR => return Err(server_error(body)),
+                NOTICE => match server_error(body) {
+                    warning if Fault::has_code(&warning, PUBLICATION_SKIPPED) => {
+                        bail!("the server warns: {warning}. {START_AFRESH}")
+                    }
+                    warning => log::event(log::ATTENTION, format_args!("The source warns: {warning}")),
+                },
+                PARAMETER_STATUS => {}
+                _ => return Err(Fault::error(FaultKind::Disconnected, "the server ended the stream")),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The stream starts at the slot's own position, as `Replay` needs.
+fn start_replication(connection: &mut Connection, id: &str) -> Result<()> {
+    let command = format!(
+        "START_REPLICATION SLOT \"{id}\" LOGICAL 0/0 (proto_version '1', publication_names '\"{id}\"', messages 'true')"
+    );
+    frontend::query(&command, &mut connection.output)?;
+    connection.flush()?;
+    loop {
+        match connection.message()? {
+            (COPY_BOTH, _) => return Ok(()),
+            (ERROR, body) => return Err(server_error(body)),
+            _ => {}
+        }
+    }
+}
+
+impl Capture for Stream {
+    fn pump(&mut self, sink: &mut Sink<'_>, patience: Duration) -> Result<bool> {
+        self.surveyor.check()?;
+        self.drain(sink)?;
+        if !patience.is_zero() {
+            self.connection.wait_readable(patience)?;
+        }
+        let received = self.connection.receive()?;
+        self.drain(sink)?;
+        if self.decoder.is_behind && (1..FULL_READ_BYTES).contains(&received) {
+            std::thread::sleep(BACKLOG_PAUSE);
+        }
+        Ok(received > 0)
+    }
+
+    fn acknowledge(&mut self, safe: &Safe) {
+        if let (true, Ok(token)) = (self.decoder.replay.is_over(), Token::of(safe.mark())) {
+            self.heartbeat.report(token.next);
+        }
+    }
+
+    fn details(&self) -> Vec<(String, String)> {
+        self.surveyor.details()
+    }
+
+    fn close(self: Box<Self>) {
+        self.heartbeat.finish();
+    }
+}
+
+struct Open {
+    seen: Seen,
+    transaction: Transaction,
+    /// How many changes the server has sent, whether or not they were passed on.
+    changes: u32,
+    is_repeat: bool,
+    has_begun: bool,
+}
+
+struct Decoder {
+    epoch: u16,
+    relations: Relations,
+    replay: Replay,
+    /// How far the stream has come.
+    token: Token,
+    open: Option<Open>,
+    is_behind: bool,
+    old: Vec<u8>,
+    new: Vec<u8>,
+}
+
+impl Open {
+    fn begin(&mut self, sink: &mut Sink<'_>) -> Result<()> {
+        if self.is_repeat || std::mem::replace(&mut self.has_begun, true) {
+            return Ok(());
+        }
+        sink(&Lcr::Begin(self.transaction))
+    }
+
+    fn count(&mut self) -> Result<()> {
+        self.changes = self
+            .changes
+            .checked_add(1)
+            .filter(|count| *count < u32::MAX)
+            .context("a transaction has over 4 billion changes")?;
+        Ok(())
+    }
+
+    /// Passes on the change that was last counted.
+    fn emit(
+        &mut self,
+        epoch: u16,
+        op: Op,
+        table: &Arc<Table>,
+        [old, new]: [&[u8]; 2],
+        sink: &mut Sink<'_>,
+    ) -> Result<()> {
+        if self.is_repeat {
+            return Ok(());
+        }
+        self.begin(sink)?;
+        let position = Position::new(epoch, self.seen.commit.0, self.changes);
+        sink(&Lcr::Change(Change { position, op, table, old: Row::new(old), new: Row::new(new) }))
+    }
+}
+
+const OUTSIDE: &str = "the server sent a change outside a transaction";
+
+impl Decoder {
+    /// Returns whether the server asks for a reply.
+    fn copy_data(&mut self, mut fields: Fields<'_>, sink: &mut Sink<'_>) -> Result<bool> {
+        match fields.u8()? {
+            b'w' => {
+                let (lsn, _log_end, sent) = (fields.lsn()?, fields.lsn()?, fields.time()?);
+                self.message(pgoutput::decode(fields)?, lsn, sent, sink)?;
+                Ok(false)
+            }
+            b'k' => {
+                let (lsn, sent) = (fields.lsn()?, fields.time()?);
+                // Inside a transaction the position may be past its commit, which is still to come.
+                if self.open.is_none() {
+                    self.replay.reach(lsn)?;
+                    self.idle(lsn, sent, sink)?;
+                }
+                Ok(fields.u8()? != 0)
+            }
+            other => bail!("the server sent the unknown stream message {:?}", other as char),
+        }
+    }
+
+    fn idle(&mut self, lsn: Lsn, time: Time, sink: &mut Sink<'_>) -> Result<()> {
+        if lsn <= self.token.next {
+            return Ok(());
+        }
+        self.token.next = lsn;
+        self.token.encode(lsn, &mut self.new);
+        sink(&Lcr::Idle { position: Position::new(self.epoch, lsn.0, 0), token: &self.new, time })
+    }
+
+    fn message(&mut self, message: Message<'_>, lsn: Lsn, sent: Time, sink: &mut Sink<'_>) -> Result<()> {
+        match message {
+            Message::Begin { commit, time, xid } => {
+                ensure!(self.open.is_none(), "the server began a transaction inside another");
+                self.replay.reach(commit)?;
+                self.is_behind = sent.0.saturating_sub(time.0) > BACKLOG_AGE_US;
+                self.open = Some(Open {
+                    seen: Seen::new(commit, xid, time),
+                    transaction: Transaction { id: xid.into(), commit_time: time },
+                    changes: 0,
+                    is_repeat: commit < self.token.next,
+                    has_begun: false,
+                });
+            }
+            Message::Commit { end } => self.commit(end, sink)?,
+            Message::Row { relation, old, new } => self.row(relation, old, new, lsn, sink)?,
+            Message::Truncate { relations } => {
+                let open = self.open.as_mut().context(OUTSIDE)?;
+                for table in self.relations.truncated(&relations, lsn)? {
+                    open.count()?;
+                    open.emit(self.epoch, Op::Truncate, &table, [&[], &[]], sink)?;
+                }
+            }
+            Message::Relation { oid, schema, name, columns } => {
+                self.relations.define(oid, TableName::new(schema, name), &columns)?
+            }
+            Message::Type { oid, schema, name } => self.relations.define_type(oid, schema, name),
+            Message::Logical { prefix: BARRIER_PREFIX } => {
+                self.open.as_mut().map_or(Ok(()), |open| open.begin(sink))?
+            }
+            Message::Logical { .. } | Message::Irrelevant => {}
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, end: Lsn, sink: &mut Sink<'_>) -> Result<()> {
+        let open = self.open.take().context(OUTSIDE)?;
+        ensure!(end > open.seen.commit, "the server sent a commit that ends before it begins");
+        let seen = (open.changes > 0).then_some(open.seen);
+        if open.is_repeat {
+            seen.map_or(Ok(()), |seen| self.replay.repeat(seen))?;
+            return self.replay.reach(end);
+        }
+        self.token.last = seen.or(self.token.last);
+        if !open.has_begun {
+            return self.idle(end, open.transaction.commit_time, sink);
+        }
+        // The next commit may lie exactly at `end`, so the position is the commit's own LSN and
+        // only the token names the end.
+        self.token.next = end;
+        self.token.encode(open.seen.commit, &mut self.new);
+        sink(&Lcr::Commit {
+            position: Position::new(self.epoch, open.seen.commit.0, open.changes + 1),
+            token: &self.new,
+        })
+    }
+
+    fn row(
+        &mut self,
+        oid: u32,
+        old: Option<Old<'_>>,
+        new: Option<Tuple<'_>>,
+        lsn: Lsn,
+        sink: &mut Sink<'_>,
+    ) -> Result<()> {
+        let open = self.open.as_mut().context(OUTSIDE)?;
+        open.count()?;
+        self.old.clear();
+        self.new.clear();
+        if self.relations.is_journal(oid) {
+            if let (None, Some(entry)) = (old, new)
+                && let Some((table, literal)) = self.relations.journal(entry, !open.is_repeat)?
+            {
+                pgoutput::pack_row_literal(literal, table.columns.len(), &mut self.new);
+                open.emit(self.epoch, Op::Insert, table, [&[], &self.new], sink)?;
+            }
+            return Ok(());
+        }
+        let relation = self.relations.at(oid, lsn)?;
+        let before = match old {
+            Some(Old::Full(tuple) | Old::Key(tuple)) => Some(tuple),
+            Some(Old::Unsent) => new,
+            None => None,
+        };
+        if let Some(tuple) = before {
+            relation.check(tuple)?;
+            let is_full = matches!(old, Some(Old::Full(_)));
+            for (value, is_identity) in tuple.values().zip(&relation.identity) {
+                if is_full || *is_identity { value } else { Value::Absent }.append_to(&mut self.old);
+            }
+        }
+        if let Some(tuple) = new {
+            relation.check(tuple)?;
+            // A large value that the update left alone is not sent, but the old row may have it.
+            for (value, before) in tuple.values().zip(Row::new(&self.old).values(tuple.columns)) {
+                value.or(before).append_to(&mut self.new);
+            }
+        }
+        let op = match (old, new) {
+            (None, _) => Op::Insert,
+            (_, None) => Op::Delete,
+            _ => Op::Update,
+        };
+        open.emit(self.epoch, op, &relation.table, [&self.old, &self.new], sink)
+    }
+}

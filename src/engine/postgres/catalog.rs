@@ -1,0 +1,227 @@
+//! Set-up and inspection of a PostgreSQL database.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::connection::Connection;
+use super::login::{self, Greeting, Mode};
+use super::publication::{Publication, ensure_schema, with_lock_retries};
+use super::resume::Token;
+use super::{Lsn, USER_SCHEMA, checkpoint, qualified, slot};
+use crate::engine::{Catalog, CheckpointRow, Database, Fault, Logging, TableInfo};
+use crate::home::registry::Registration;
+use crate::lcr::{Mark, Position, TableName};
+use crate::rules::Selection;
+use crate::trail::Source;
+
+/// The prefix of the log message that asks a capture for an idle mark at once.
+pub const BARRIER_PREFIX: &str = "redotrail.barrier";
+/// What the server says of a delete from a published table that lacks a fitting replica identity.
+const UNIDENTIFIED: [&str; 2] = ["55000", "42P10"];
+
+/// The tables `leaf` that store the rows of `c`: itself, or its partitions.
+const LEAVES: &str = "pg_class leaf ON leaf.relkind = 'r' AND leaf.oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) || c.oid)";
+
+pub struct Session {
+    database: Database,
+    connection: Connection,
+    greeting: Greeting,
+    notices: Vec<String>,
+}
+
+impl Session {
+    pub fn open(database: &Database) -> Result<Self> {
+        let (connection, greeting) = connect(database)?;
+        Ok(Self { database: database.clone(), connection, greeting, notices: Vec::new() })
+    }
+
+    fn set_identity(&mut self, leaf: &str, identity: &str) -> Result<()> {
+        // The EXPLAIN fails, and so undoes the change, if the application's deletes now would.
+        let script =
+            format!("ALTER TABLE ONLY {leaf} REPLICA IDENTITY {identity}; EXPLAIN DELETE FROM ONLY {leaf}");
+        match with_lock_retries(|| self.connection.script(&script)) {
+            Err(error) if UNIDENTIFIED.iter().any(|code| Fault::has_code(&error, code)) => bail!(
+                "{leaf} is published, and with this setting its updates and deletes would fail: {error}. \
+                 Take it out of the extract or publication first"
+            ),
+            result => result.map(drop).with_context(|| format!("cannot change what {leaf} logs")),
+        }
+    }
+
+    /// Without rules, every table that can be published as it is.
+    fn ready_tables(&mut self) -> Result<Selection> {
+        let sql = format!(
+            "SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN {LEAVES} \
+             WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND {USER_SCHEMA} GROUP BY 1, 2 \
+             HAVING bool_and(pg_has_role(leaf.relowner, 'USAGE') \
+                 AND (leaf.relreplident = 'f' OR pg_get_replica_identity_index(leaf.oid) IS NOT NULL))"
+        );
+        let rows = self.connection.query(&sql, &[])?;
+        Ok(Selection::of_tables(rows.iter().map(|row| TableName::new(row.text(0), row.text(1)))))
+    }
+
+    fn create_capture(
+        &mut self,
+        id: &str,
+        selection: &Selection,
+        replication: &mut Connection,
+    ) -> Result<(String, Lsn)> {
+        ensure_schema(&mut self.connection, &self.greeting)?;
+        let mut publication = Publication { connection: &mut self.connection, id };
+        if !publication.create(&self.greeting)?
+            && selection.rules.iter().any(|(_, rule)| rule.source.is_wild())
+        {
+            self.notices.push("Without a superuser there is no event trigger: the running extract finds new tables within seconds.".into());
+        }
+        let seal = publication.seal()?;
+        publication.select(selection, &seal)?;
+        // The slot comes last. The server looks a publication up as of each change, and a stretch
+        // of log from before it existed could never be decoded.
+        Ok((seal, slot::create(replication, id)?))
+    }
+}
+
+/// A session for set-up, whose locks must not hold the application up.
+pub fn connect(database: &Database) -> Result<(Connection, Greeting)> {
+    let (mut connection, greeting) = login::open(database, Mode::Sql)?;
+    connection.script("SET lock_timeout = '500ms'")?;
+    Ok((connection, greeting))
+}
+
+pub fn tables(connection: &mut Connection) -> Result<Vec<TableInfo>> {
+    let sql = format!(
+        "SELECT n.nspname, c.relname, coalesce(bool_and(leaf.relreplident = 'f'), c.relreplident = 'f'), \
+             coalesce(bool_and(leaf.relreplident = 'f' OR pg_get_replica_identity_index(leaf.oid) IS NOT NULL), false), \
+             c.relpersistence <> 'p' OR bool_or(leaf.relpersistence <> 'p') \
+         FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace LEFT JOIN {LEAVES} \
+         WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND {USER_SCHEMA} \
+         GROUP BY n.nspname, c.relname, c.relreplident, c.relpersistence ORDER BY 1, 2"
+    );
+    let tables = connection.query(&sql, &[])?.into_iter().map(|row| TableInfo {
+        name: TableName::new(row.text(0), row.text(1)),
+        logging: match (row.is(2), row.is(3)) {
+            (true, _) => Logging::AllColumns,
+            (_, true) => Logging::KeyColumns,
+            _ => Logging::Nothing,
+        },
+        obstacle: row.is(4).then_some("it is unlogged, in whole or in part"),
+    });
+    Ok(tables.collect())
+}
+
+impl Catalog for Session {
+    fn login(&self) -> String {
+        format!("{}@{}", self.greeting.user, self.greeting.database)
+    }
+
+    fn database(&self) -> String {
+        self.greeting.database.clone()
+    }
+
+    fn default_schema(&self) -> String {
+        self.greeting.default_schema.clone()
+    }
+
+    fn tables(&mut self) -> Result<Vec<TableInfo>> {
+        tables(&mut self.connection)
+    }
+
+    fn set_logging(&mut self, table: &TableName, logging: Logging) -> Result<()> {
+        let sql = format!(
+            "SELECT leaf.oid::regclass, leaf.relreplident, \
+                 EXISTS (SELECT FROM pg_index WHERE indrelid = leaf.oid AND indisprimary AND indimmediate), \
+                 EXISTS (SELECT FROM pg_attribute WHERE attrelid = leaf.oid AND attgenerated = 'v'), \
+                 CASE WHEN NOT pg_has_role(leaf.relowner, 'USAGE') THEN format('GRANT %s TO %I;', leaf.relowner::regrole, current_user) END \
+             FROM pg_class c JOIN {LEAVES} WHERE c.oid = $1::regclass"
+        );
+        for row in self.connection.query(&sql, &[&qualified(table)])? {
+            let (leaf, current, has_key, has_virtual) = (row.text(0), row.text(1), row.is(2), row.is(3));
+            let has_index = current == "i";
+            let wants_all = match logging {
+                Logging::AllColumns if has_virtual => {
+                    ensure!(
+                        has_key || has_index,
+                        "{leaf} has a virtual generated column, and so needs a primary key to be captured"
+                    );
+                    self.notices.push(format!(
+                        "{leaf} logs its key only: PostgreSQL cannot log all columns beside a virtual one."
+                    ));
+                    false
+                }
+                Logging::KeyColumns if !has_key && !has_index => {
+                    self.notices.push(format!("{leaf} has no usable key, so it logs all columns."));
+                    true
+                }
+                logging => logging == Logging::AllColumns,
+            };
+            let is_so = if wants_all { current == "f" } else { current == "d" || has_index };
+            if !is_so {
+                if let Some(fix) = row.optional(4) {
+                    bail!("only its owner can change what {leaf} logs. Run: {fix}");
+                }
+                self.set_identity(leaf, if wants_all { "FULL" } else { "DEFAULT" })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn register(&mut self, id: &str, epoch: u16, selection: Option<&Selection>) -> Result<Registration> {
+        let mut problems = slot::problems(&mut self.connection, &self.greeting)?;
+        let replication = login::open(&self.database, Mode::Replication)
+            .inspect_err(|error| problems.push(format!("{error:#}")));
+        let (Ok((mut replication, _)), true) = (replication, problems.is_empty()) else {
+            bail!("the source is not ready for capture:\n{}", problems.join("\n"));
+        };
+        let selection = selection.cloned().map_or_else(|| self.ready_tables(), Ok)?;
+        let (identity, _) = slot::identify(&mut replication)?;
+        let (seal, lsn) = self.create_capture(id, &selection, &mut replication)?;
+        let mut start = Mark { position: Position::new(epoch, lsn.0, 0), token: Vec::new() };
+        Token { next: lsn, last: None }.encode(lsn, &mut start.token);
+        let source = Source {
+            engine: "postgres".into(),
+            database: self.database(),
+            identity,
+            default_schema: self.default_schema(),
+        };
+        Ok(Registration { id: id.to_owned(), source, start, seal })
+    }
+
+    fn unregister(&mut self, id: &str) -> Result<bool> {
+        let had_slot = slot::remove(&mut self.connection, id)?;
+        let had_publication = Publication { connection: &mut self.connection, id }.remove()?;
+        if had_publication {
+            // This fails while other captures or checkpoints live there, and then the schema stays.
+            let _ = self.connection.script("DROP SCHEMA redotrail");
+        }
+        Ok(had_slot || had_publication)
+    }
+
+    fn barrier(&mut self, capture: &Registration, _: &Selection) -> Result<Position> {
+        // New tables are found by the rules that the source has stored.
+        let mut publication = Publication { connection: &mut self.connection, id: &capture.id };
+        for table in publication.survey(&capture.seal)? {
+            with_lock_retries(|| publication.adopt(&table))?;
+        }
+        // A synchronous commit flushes all log before it, so the walsender can read that far.
+        let sql =
+            "SELECT pg_logical_emit_message(true, $1, ''), set_config('synchronous_commit', 'local', true)";
+        let lsn = Lsn::parse(self.connection.query_one(sql, &[BARRIER_PREFIX])?.text(0))?;
+        Ok(Position::new(capture.start.position.epoch, lsn.0, 0))
+    }
+
+    fn create_checkpoint_table(&mut self) -> Result<String> {
+        checkpoint::create_table(&mut self.connection, &self.greeting)?;
+        Ok(checkpoint::TABLE.into())
+    }
+
+    fn checkpoints(&mut self) -> Result<Option<Vec<CheckpointRow>>> {
+        checkpoint::list(&mut self.connection)
+    }
+
+    fn delete_checkpoint(&mut self, key: &str) -> Result<()> {
+        checkpoint::delete(&mut self.connection, key)
+    }
+
+    fn take_notices(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.notices)
+    }
+}

@@ -1,0 +1,82 @@
+//! The checkpoint table in a PostgreSQL target.
+
+use anyhow::{Result, ensure};
+
+use super::connection::Connection;
+use super::login::Greeting;
+use super::publication::ensure_schema;
+use crate::engine::target::FENCED;
+use crate::engine::{CheckpointRow, Claim, Claimed, quote};
+
+pub const TABLE: &str = "redotrail.checkpoints";
+
+/// Its parameters are the key, owner and epoch that were claimed, and the new position and state.
+pub const ADVANCE: &str = "UPDATE redotrail.checkpoints SET position = $4, state = $5, updated = now() \
+                           WHERE group_key = $1 AND owner = $2 AND epoch = $3::bigint";
+
+fn exists(connection: &mut Connection) -> Result<bool> {
+    let sql = "SELECT FROM pg_tables WHERE schemaname = 'redotrail' AND tablename = 'checkpoints'";
+    Ok(!connection.query(sql, &[])?.is_empty())
+}
+
+pub fn create_table(connection: &mut Connection, greeting: &Greeting) -> Result<()> {
+    if !exists(connection)? {
+        ensure_schema(connection, greeting)?;
+        // The lock is for replicats that start together.
+        connection.script(
+            "SELECT pg_advisory_xact_lock(hashtext('redotrail')); \
+             CREATE TABLE IF NOT EXISTS redotrail.checkpoints (group_key text PRIMARY KEY, group_name text NOT NULL, \
+                 owner text NOT NULL, epoch bigint NOT NULL, position text, state text, updated timestamptz NOT NULL)",
+        )?;
+    }
+    let sql = "SELECT bool_and(has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, privilege)) \
+               FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, unnest('{SELECT,INSERT,UPDATE}'::text[]) privilege \
+               WHERE n.nspname = 'redotrail' AND c.relname = 'checkpoints'";
+    let user = quote(&greeting.user);
+    ensure!(
+        connection.query_one(sql, &[])?.is(0),
+        "{TABLE} belongs to another role. Run: GRANT USAGE ON SCHEMA redotrail TO {user}; \
+         GRANT SELECT, INSERT, UPDATE, DELETE ON {TABLE} TO {user};"
+    );
+    Ok(())
+}
+
+/// The session must commit synchronously.
+pub fn claim(connection: &mut Connection, claim: &Claim<'_>) -> Result<Claimed> {
+    let sql = "SELECT owner, epoch FROM redotrail.checkpoints WHERE group_key = $1";
+    let epoch: i64 = match connection.query(sql, &[claim.key])?.first() {
+        Some(row) => claim.check_not_replaced(row.text(0), row.number(1)?).and_then(|()| row.number(1))?,
+        None => 0,
+    };
+    // A session that outlived its replicat may hold locks on the rows that we are about to write.
+    let name = format!("redotrail {} {}", claim.name, claim.key);
+    connection.query(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+         WHERE application_name = $1 AND datname = current_database() AND usename = session_user AND pid <> pg_backend_pid()",
+        &[&name],
+    )?;
+    connection.query("SELECT set_config('application_name', $1, false)", &[&name])?;
+    let claimed = connection.query(
+        "INSERT INTO redotrail.checkpoints AS c (group_key, group_name, owner, epoch, updated) VALUES ($1, $2, $3, 1, now()) \
+         ON CONFLICT (group_key) DO UPDATE SET owner = $3, epoch = c.epoch + 1 WHERE c.epoch = $4 OR c.owner = $3 OR $5 \
+         RETURNING epoch, state",
+        &[claim.key, claim.name, claim.owner, &epoch.to_string(), &claim.held_epoch.is_none().to_string()],
+    )?;
+    let row = claimed.first().ok_or_else(|| anyhow::anyhow!(FENCED))?;
+    Ok(Claimed { epoch: row.number(0)?, state: row.optional(1).map(str::to_owned) })
+}
+
+pub fn list(connection: &mut Connection) -> Result<Option<Vec<CheckpointRow>>> {
+    if !exists(connection)? {
+        return Ok(None);
+    }
+    let rows = connection.query("SELECT group_name, position FROM redotrail.checkpoints ORDER BY 1", &[])?;
+    Ok(Some(rows.iter().map(|row| (row.text(0).to_owned(), row.optional(1).map(str::to_owned))).collect()))
+}
+
+pub fn delete(connection: &mut Connection, key: &str) -> Result<()> {
+    if exists(connection)? {
+        connection.query("DELETE FROM redotrail.checkpoints WHERE group_key = $1", &[key])?;
+    }
+    Ok(())
+}

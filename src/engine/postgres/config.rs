@@ -1,0 +1,197 @@
+//! Completes an address the way libpq does: from `PG*` variables, `.pgpass` and defaults.
+
+use std::fmt;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use crate::engine::Database;
+use crate::home::address::parse_port;
+
+const DEFAULT_PORT: u16 = 5432;
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
+
+/// URL options, and the variable that each falls back on.
+const OPTIONS: [(&str, &str); 9] = [
+    ("sslmode", "PGSSLMODE"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslkey", "PGSSLKEY"),
+    ("channel_binding", "PGCHANNELBINDING"),
+    ("connect_timeout", "PGCONNECT_TIMEOUT"),
+    ("application_name", "PGAPPNAME"),
+    ("options", "PGOPTIONS"),
+    ("passfile", "PGPASSFILE"),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SslMode {
+    Disable,
+    Allow,
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
+}
+
+pub enum Roots {
+    System,
+    File(PathBuf),
+}
+
+pub struct Config {
+    /// A name, an address, or the folder of a Unix socket.
+    pub host: String,
+    pub port: u16,
+    pub user: String,
+    pub password: Option<String>,
+    pub database: String,
+    pub ssl_mode: SslMode,
+    pub roots: Option<Roots>,
+    /// The files of a client certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    pub connect_timeout: Duration,
+    pub application_name: String,
+    pub options: Option<String>,
+}
+
+impl Config {
+    pub fn of(database: &Database) -> Result<Self> {
+        let address = &database.address;
+        if let Some(unknown) = address.options.keys().find(|key| !OPTIONS.iter().any(|(name, _)| name == key))
+        {
+            bail!(
+                "the URL option {unknown} is not supported; these are: {}",
+                OPTIONS.map(|(name, _)| name).join(", ")
+            );
+        }
+        let option = |name: &str| {
+            let variable = OPTIONS
+                .iter()
+                .find(|(option, _)| *option == name)
+                .and_then(|(_, variable)| address.variable(variable));
+            address.options.get(name).cloned().or(variable)
+        };
+        let file = |name: &str, usual: &str| match option(name) {
+            Some(path) => Some(database.home.path(path)),
+            None => {
+                address.variable("HOME").map(|home| Path::new(&home).join(usual)).filter(|path| path.exists())
+            }
+        };
+        let port = match address.port {
+            Some(port) => port,
+            None => parse_port(&address.variable("PGPORT").unwrap_or_default())
+                .context("PGPORT")?
+                .unwrap_or(DEFAULT_PORT),
+        };
+        let socket_folder = SOCKET_FOLDERS.into_iter().find(|folder| socket_path(folder, port).exists());
+        let host = address.host.clone().or_else(|| address.variable("PGHOST"));
+        let user = address
+            .user
+            .clone()
+            .or_else(|| ["PGUSER", "USER", "LOGNAME"].iter().find_map(|name| address.variable(name)));
+        let user = user.context("no database user is named; put one in the URL, or add USERID")?;
+        let system_roots = option("sslrootcert").as_deref() == Some("system");
+        if option("channel_binding").as_deref() == Some("require") {
+            bail!(
+                "channel_binding=require is not supported; use sslmode=verify-full, which guards against the same attack"
+            );
+        }
+        let mut config = Self {
+            host: host.unwrap_or_else(|| socket_folder.unwrap_or("localhost").to_owned()),
+            port,
+            password: address.password.clone().or_else(|| address.variable("PGPASSWORD")),
+            database: address
+                .database
+                .clone()
+                .or_else(|| address.variable("PGDATABASE"))
+                .unwrap_or_else(|| user.clone()),
+            user,
+            ssl_mode: ssl_mode(option("sslmode").as_deref().unwrap_or(if system_roots {
+                "verify-full"
+            } else {
+                "prefer"
+            }))?,
+            roots: if system_roots {
+                Some(Roots::System)
+            } else {
+                file("sslrootcert", ".postgresql/root.crt").map(Roots::File)
+            },
+            identity: file("sslcert", ".postgresql/postgresql.crt")
+                .zip(file("sslkey", ".postgresql/postgresql.key")),
+            connect_timeout: match option("connect_timeout") {
+                Some(text) => Duration::from_secs(
+                    text.parse::<u32>().context("connect_timeout must be a number of seconds")?.into(),
+                ),
+                None => DEFAULT_CONNECT_TIMEOUT,
+            },
+            application_name: option("application_name").unwrap_or_else(|| "redotrail".into()),
+            options: option("options"),
+        };
+        if config.connect_timeout.is_zero() {
+            config.connect_timeout = Duration::from_secs(u32::MAX.into());
+        }
+        if config.password.is_none() {
+            config.password = file("passfile", ".pgpass").and_then(|path| config.password_from(&path));
+        }
+        Ok(config)
+    }
+
+    pub fn socket_path(&self) -> Option<PathBuf> {
+        self.host.starts_with('/').then(|| socket_path(&self.host, self.port))
+    }
+
+    /// Like libpq, ignores a file that others can read.
+    fn password_from(&self, path: &Path) -> Option<String> {
+        fs::metadata(path).ok().filter(|file| file.permissions().mode() & 0o077 == 0)?;
+        let host = if SOCKET_FOLDERS.contains(&self.host.as_str()) { "localhost" } else { &self.host };
+        let wanted = [host, &self.port.to_string(), &self.database, &self.user];
+        let text = fs::read_to_string(path).ok()?;
+        let mut entries = text.lines().filter(|line| !line.starts_with('#')).map(password_file_fields);
+        let matches = |fields: &Vec<String>| {
+            fields.len() > 4 && fields.iter().zip(wanted).all(|(field, value)| field == "*" || field == value)
+        };
+        entries.find(matches).map(|mut fields| fields.swap_remove(4))
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "postgres://{}@{}:{}/{}", self.user, self.host, self.port, self.database)
+    }
+}
+
+fn socket_path(folder: &str, port: u16) -> PathBuf {
+    Path::new(folder).join(format!(".s.PGSQL.{port}"))
+}
+
+fn ssl_mode(text: &str) -> Result<SslMode> {
+    Ok(match text {
+        "disable" => SslMode::Disable,
+        "allow" => SslMode::Allow,
+        "prefer" => SslMode::Prefer,
+        "require" => SslMode::Require,
+        "verify-ca" => SslMode::VerifyCa,
+        "verify-full" => SslMode::VerifyFull,
+        _ => {
+            bail!("sslmode={text} is unknown; use disable, allow, prefer, require, verify-ca or verify-full")
+        }
+    })
+}
+
+fn password_file_fields(line: &str) -> Vec<String> {
+    let (mut fields, mut field, mut chars) = (Vec::new(), String::new(), line.chars());
+    while let Some(c) = chars.next() {
+        match c {
+            ':' => fields.push(std::mem::take(&mut field)),
+            '\\' => field.extend(chars.next()),
+            c => field.push(c),
+        }
+    }
+    fields.push(field);
+    fields
+}

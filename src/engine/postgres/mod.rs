@@ -1,0 +1,95 @@
+//! PostgreSQL 14 and later: capture through pgoutput, and set-based apply.
+//!
+//! One thin connection of ours serves both, because the general client crates can neither
+//! replicate nor pipeline COPY.
+
+mod apply;
+mod capture;
+mod catalog;
+mod checkpoint;
+mod config;
+mod connection;
+mod deferred;
+mod describe;
+mod login;
+mod pgoutput;
+mod publication;
+mod relations;
+mod resume;
+mod slot;
+mod statements;
+mod tls;
+mod transport;
+mod watch;
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+
+use super::{Capture, CaptureSpec, Catalog, Database, Engine, Target, quote};
+use crate::lcr::{Kind, TableName};
+
+pub struct Postgres;
+
+impl Engine for Postgres {
+    fn scheme(&self) -> &'static str {
+        "postgres"
+    }
+
+    fn catalog(&self, database: &Database) -> Result<Box<dyn Catalog>> {
+        Ok(Box::new(catalog::Session::open(database)?))
+    }
+
+    fn capture(&self, database: &Database, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>> {
+        Ok(Box::new(capture::Stream::open(database, spec)?))
+    }
+
+    fn target(&self, database: &Database, fire_triggers: bool) -> Result<Box<dyn Target>> {
+        Ok(Box::new(apply::Applier::open(database, fire_triggers)?))
+    }
+}
+
+const INSUFFICIENT_PRIVILEGE: &str = "42501";
+/// The condition on `pg_namespace n` that leaves the system's schemas and ours out.
+const USER_SCHEMA: &str = "n.nspname !~ '^pg_' AND n.nspname NOT IN ('information_schema', 'redotrail')";
+
+/// A place in the source's write-ahead log.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Lsn(u64);
+
+impl Lsn {
+    fn parse(text: &str) -> Result<Self> {
+        let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
+        let parsed = text.split_once('/').and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
+        parsed.map(Self).with_context(|| format!("the server sent {text:?} for a log position"))
+    }
+}
+
+impl fmt::Display for Lsn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)
+    }
+}
+
+fn qualified(name: &TableName) -> String {
+    format!("{}.{}", quote(&name.schema), quote(&name.table))
+}
+
+/// The logical type of the type that `pg_catalog` has under `name`.
+fn kind_of(name: &str) -> Kind {
+    match name {
+        "bool" => Kind::Boolean,
+        "int2" | "int4" | "int8" | "oid" => Kind::Integer,
+        "float4" | "float8" => Kind::Float,
+        "numeric" => Kind::Decimal,
+        "text" | "varchar" | "bpchar" | "name" => Kind::Text,
+        "bytea" => Kind::HexBinary,
+        "date" => Kind::Date,
+        "time" => Kind::Time,
+        "timestamp" => Kind::Timestamp,
+        "timestamptz" => Kind::TimestampTz,
+        "json" | "jsonb" => Kind::Json,
+        "uuid" => Kind::Uuid,
+        _ => Kind::Other,
+    }
+}

@@ -1,0 +1,239 @@
+//! Decodes the replication stream: pgoutput's protocol 1, with values as text.
+
+use anyhow::{Context, Result, bail};
+
+use super::Lsn;
+use crate::lcr::{Time, Value};
+
+/// From 1970, where our times begin, to 2000, where PostgreSQL's do.
+pub const EPOCH_US: i64 = 946_684_800_000_000;
+const SHORT: &str = "a message from the server is cut short";
+
+/// The unread part of a message.
+#[derive(Clone, Copy)]
+pub struct Fields<'a>(pub &'a [u8]);
+
+impl<'a> Fields<'a> {
+    #[inline]
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let (array, rest) = self.0.split_first_chunk().context(SHORT)?;
+        self.0 = rest;
+        Ok(*array)
+    }
+
+    pub fn u8(&mut self) -> Result<u8> {
+        self.array().map(u8::from_be_bytes)
+    }
+
+    pub fn u16(&mut self) -> Result<u16> {
+        self.array().map(u16::from_be_bytes)
+    }
+
+    pub fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    pub fn lsn(&mut self) -> Result<Lsn> {
+        self.array().map(u64::from_be_bytes).map(Lsn)
+    }
+
+    pub fn time(&mut self) -> Result<Time> {
+        Ok(Time(i64::from_be_bytes(self.array()?).saturating_add(EPOCH_US)))
+    }
+
+    pub fn string(&mut self) -> Result<&'a str> {
+        let text = std::ffi::CStr::from_bytes_until_nul(self.0).context(SHORT)?.to_str()?;
+        self.0 = &self.0[text.len() + 1..];
+        Ok(text)
+    }
+
+    #[inline]
+    pub fn nullable_bytes(&mut self) -> Result<Option<&'a [u8]>> {
+        match self.u32()? {
+            u32::MAX => Ok(None),
+            length => self.0.split_off(..length as usize).context(SHORT).map(Some),
+        }
+    }
+
+    #[inline]
+    fn value(&mut self) -> Result<Value<'a>> {
+        Ok(match self.u8()? {
+            b'n' => Value::Null,
+            b'u' => Value::Absent,
+            b't' => Value::Bytes(self.nullable_bytes()?.context(SHORT)?),
+            other => bail!("the server sent a value in the unknown form {:?}", other as char),
+        })
+    }
+
+    fn tuple(&mut self) -> Result<Tuple<'a>> {
+        let columns = self.u16()?.into();
+        let tuple = Tuple { columns, values: *self };
+        (0..columns).try_for_each(|_| self.value().map(drop))?;
+        Ok(tuple)
+    }
+}
+
+/// A row whose values were checked when it was decoded.
+#[derive(Clone, Copy)]
+pub struct Tuple<'a> {
+    pub columns: usize,
+    values: Fields<'a>,
+}
+
+impl<'a> Tuple<'a> {
+    pub fn values(mut self) -> impl Iterator<Item = Value<'a>> {
+        (0..self.columns).map(move |_| self.values.value().unwrap_or(Value::Absent))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Old<'a> {
+    /// An insert, or an update that left the replica identity as it was.
+    Unsent,
+    /// Only the columns of the replica identity are real; the others read as NULL.
+    Key(Tuple<'a>),
+    Full(Tuple<'a>),
+}
+
+pub struct RelationColumn<'a> {
+    pub name: &'a str,
+    pub is_identity: bool,
+    pub type_oid: u32,
+}
+
+pub enum Message<'a> {
+    Begin {
+        commit: Lsn,
+        time: Time,
+        xid: u32,
+    },
+    Commit {
+        end: Lsn,
+    },
+    Relation {
+        oid: u32,
+        schema: &'a str,
+        name: &'a str,
+        columns: Vec<RelationColumn<'a>>,
+    },
+    /// For a domain, the name is that of its base type. `pg_catalog` has the empty name.
+    Type {
+        oid: u32,
+        schema: &'a str,
+        name: &'a str,
+    },
+    /// An insert if there is no `old`, a delete if there is no `new`.
+    Row {
+        relation: u32,
+        old: Option<Old<'a>>,
+        new: Option<Tuple<'a>>,
+    },
+    Truncate {
+        relations: Vec<u32>,
+    },
+    Logical {
+        prefix: &'a str,
+    },
+    /// An origin, or the abort of a streamed transaction, which some servers send unasked.
+    Irrelevant,
+}
+
+#[inline]
+pub fn decode(mut fields: Fields<'_>) -> Result<Message<'_>> {
+    Ok(match fields.u8()? {
+        b'B' => Message::Begin { commit: fields.lsn()?, time: fields.time()?, xid: fields.u32()? },
+        b'C' => {
+            let (_flags, _commit) = (fields.u8()?, fields.lsn()?);
+            Message::Commit { end: fields.lsn()? }
+        }
+        tag @ (b'I' | b'U' | b'D') => {
+            let relation = fields.u32()?;
+            let (mut old, mut new) = ((tag != b'I').then_some(Old::Unsent), None);
+            while !fields.0.is_empty() {
+                match fields.u8()? {
+                    b'K' => old = Some(Old::Key(fields.tuple()?)),
+                    b'O' => old = Some(Old::Full(fields.tuple()?)),
+                    b'N' => new = Some(fields.tuple()?),
+                    other => bail!("the server sent a row of the unknown kind {:?}", other as char),
+                }
+            }
+            if new.is_none() != (tag == b'D') {
+                bail!(SHORT);
+            }
+            Message::Row { relation, old, new }
+        }
+        b'R' => {
+            let (oid, schema, name, _identity) =
+                (fields.u32()?, fields.string()?, fields.string()?, fields.u8()?);
+            let columns = (0..fields.u16()?).map(|_| {
+                let (flags, name, type_oid, _modifier) =
+                    (fields.u8()?, fields.string()?, fields.u32()?, fields.u32()?);
+                Ok(RelationColumn { name, is_identity: flags & 1 != 0, type_oid })
+            });
+            Message::Relation { oid, schema, name, columns: columns.collect::<Result<_>>()? }
+        }
+        b'Y' => Message::Type { oid: fields.u32()?, schema: fields.string()?, name: fields.string()? },
+        b'T' => {
+            let (count, _options) = (fields.u32()?, fields.u8()?);
+            Message::Truncate { relations: (0..count).map(|_| fields.u32()).collect::<Result<_>>()? }
+        }
+        b'M' => {
+            let (_flags, _lsn) = (fields.u8()?, fields.lsn()?);
+            Message::Logical { prefix: fields.string()? }
+        }
+        b'O' | b'A' => Message::Irrelevant,
+        other => bail!(
+            "the server sent the unknown replication message {:?}; a newer redotrail may know it",
+            other as char
+        ),
+    })
+}
+
+/// Packs the first `columns` fields of a row literal such as `(1,"a ""b""",)` onto `row`.
+pub fn pack_row_literal(literal: &[u8], columns: usize, row: &mut Vec<u8>) {
+    let mut bytes = literal.iter().copied().skip(1).peekable();
+    let mut field = Vec::new();
+    for _ in 0..columns {
+        let (mut is_null, mut in_quotes) = (true, false);
+        field.clear();
+        while let Some(byte) = bytes.next() {
+            match byte {
+                b',' | b')' if !in_quotes => break,
+                b'\\' => field.extend(bytes.next()),
+                b'"' if in_quotes && bytes.next_if_eq(&b'"').is_some() => field.push(b'"'),
+                b'"' => in_quotes = !in_quotes,
+                byte => field.push(byte),
+            }
+            is_null = false;
+        }
+        if is_null { Value::Null } else { Value::Bytes(&field) }.append_to(row);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lcr::Row;
+
+    #[test]
+    fn row_literals_tell_null_from_empty() {
+        let mut row = Vec::new();
+        pack_row_literal(br#"(1,,"","a,""b""\\)",)"#, 5, &mut row);
+        let expected =
+            [Value::Bytes(b"1"), Value::Null, Value::Bytes(b""), Value::Bytes(br#"a,"b"\)"#), Value::Null];
+        assert_eq!(Row::new(&row).values(5).collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn an_unasked_stream_abort_is_ignored_and_an_unknown_message_is_not() {
+        assert!(matches!(decode(Fields(b"A\0\0\0\x07\0\0\0\x08")), Ok(Message::Irrelevant)));
+        assert!(decode(Fields(b"Q")).is_err());
+    }
+
+    #[test]
+    fn a_cut_message_is_an_error() {
+        let update = b"U\0\0\0\x01O\0\x02t\0\0\0\x01anN\0\x02t\0\0\0\x01bu";
+        assert!(decode(Fields(update)).is_ok());
+        assert!((0..update.len()).all(|length| decode(Fields(&update[..length])).is_err()));
+    }
+}

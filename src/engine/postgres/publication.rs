@@ -1,0 +1,266 @@
+//! A capture's publication, and the journal and functions that keep it in step with the rules.
+//! `publication.sql` is the server's half.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::connection::Connection;
+use super::login::{Greeting, VALUE_SETTINGS};
+use super::{INSUFFICIENT_PRIVILEGE, USER_SCHEMA};
+use crate::engine::source::START_AFRESH;
+use crate::engine::{Fault, FaultKind, joined, literal, quote};
+use crate::rules::{Pattern, Selection};
+
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+/// Between tries for a lock, so that the sessions which queued behind ours get their turn.
+const LOCK_PAUSE: Duration = Duration::from_millis(500);
+/// The largest table that is copied under a lock which its application did not ask for.
+const MAX_COPY_BYTES: u64 = 64 << 20;
+
+/// Repeats `act`, which takes locks with a short timeout, for as long as they are busy.
+pub fn with_lock_retries<T>(mut act: impl FnMut() -> Result<T>) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match act() {
+            Err(error) if Fault::kind_of(&error) == Some(FaultKind::Busy) => {
+                if started.elapsed() > LOCK_PATIENCE {
+                    return Err(
+                        error.context("another session keeps it locked; try again when that has ended")
+                    );
+                }
+                std::thread::sleep(LOCK_PAUSE);
+            }
+            result => return result,
+        }
+    }
+}
+
+/// A table whose publication is not what the rules ask for.
+pub struct Stale {
+    relid: String,
+    pub name: String,
+    /// It is wanted and not published yet.
+    pub is_joining: bool,
+    is_identified: bool,
+    /// The statement that would let us publish it, if we may not.
+    owner_fix: Option<String>,
+    bytes: u64,
+}
+
+pub struct Publication<'a> {
+    pub connection: &'a mut Connection,
+    /// Letters, digits and underscores only.
+    pub id: &'a str,
+}
+
+impl Publication<'_> {
+    /// Returns whether new tables are followed by event trigger, which takes a superuser.
+    pub fn create(&mut self, greeting: &Greeting) -> Result<bool> {
+        // From 18 on, a replica identity may not include generated columns that are not published.
+        let options =
+            if greeting.version >= 180_000 { "WITH (publish_generated_columns = stored)" } else { "" };
+        let settings =
+            joined(VALUE_SETTINGS, " ", |(name, value)| format!("SET {name} = {}", literal(value)));
+        let script = include_str!("publication.sql")
+            .replace("{publication_options}", options)
+            .replace("{value_settings}", &settings)
+            .replace("{user_schema}", USER_SCHEMA)
+            .replace("{id}", self.id);
+        self.connection.script(&script)?;
+        let id = self.id;
+        let triggers = joined([("ddl", "ddl_command_end"), ("drop", "sql_drop")], "; ", |(suffix, event)| {
+            format!(
+                "CREATE EVENT TRIGGER \"{id}_{suffix}\" ON {event} EXECUTE FUNCTION redotrail.\"{id}_event\"(); \
+                 ALTER EVENT TRIGGER \"{id}_{suffix}\" ENABLE ALWAYS"
+            )
+        });
+        match self.connection.script(&triggers) {
+            Err(error) if Fault::has_code(&error, INSUFFICIENT_PRIVILEGE) => Ok(false),
+            created => created.map(|_| true),
+        }
+    }
+
+    /// Returns whether there was anything to remove.
+    pub fn remove(&mut self) -> Result<bool> {
+        let id = self.id;
+        let found = "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1) OR EXISTS (SELECT FROM pg_class WHERE relname = $1)";
+        if !self.connection.query_one(found, &[id])?.is(0) {
+            return Ok(false);
+        }
+        let script = format!(
+            "DROP FUNCTION IF EXISTS redotrail.\"{id}_event\", redotrail.\"{id}_follow\", redotrail.\"{id}_survey\" CASCADE; \
+             DROP PUBLICATION IF EXISTS \"{id}\"; DROP TABLE IF EXISTS redotrail.\"{id}\""
+        );
+        with_lock_retries(|| self.connection.script(&script))?;
+        Ok(true)
+    }
+
+    /// What must stay as it is for the publication to let every change through: its oid and
+    /// options, then its owner and the version of its catalog row.
+    pub fn seal(&mut self) -> Result<String> {
+        let sql = "SELECT concat_ws(' ', oid, pubinsert, pubupdate, pubdelete, pubtruncate, pubviaroot, \
+                   EXISTS (SELECT FROM pg_publication_rel r WHERE prpubid = p.oid AND jsonb_strip_nulls(to_jsonb(r)) ?| '{prqual,prattrs}')) \
+                   || '/' || pubowner || '/' || xmin FROM pg_publication p WHERE pubname = $1";
+        Ok(self.connection.query(sql, &[self.id])?.first().map_or("", |row| row.text(0)).to_owned())
+    }
+
+    /// Fails if someone else has changed the publication, and returns the tables to follow.
+    pub fn survey(&mut self, seal: &str) -> Result<Vec<Stale>> {
+        let id = self.id;
+        let now = self.seal()?;
+        let (was, is): (Vec<_>, Vec<_>) = (seal.split('/').collect(), now.split('/').collect());
+        // A new owner changes the row's version, and harms nothing.
+        let is_intact = was == is || was.first() == is.first() && was.get(1) != is.get(1);
+        ensure!(
+            is_intact,
+            "the publication {id} was dropped or altered, so changes may have been left out. {START_AFRESH}"
+        );
+        let sql = format!(
+            "SELECT s.relid, s.name, s.wanted AND s.member IS NULL, s.identified, s.tampered, \
+                 CASE WHEN NOT pg_has_role(c.relowner, 'USAGE') THEN format('GRANT %s TO %I;', c.relowner::regrole, current_user) END, \
+                 coalesce(pg_table_size(c.oid), 0) \
+             FROM redotrail.\"{id}_survey\"(NULL) s LEFT JOIN pg_class c ON c.oid = s.relid AND s.wanted AND s.member IS NULL \
+             WHERE s.stale ORDER BY s.name"
+        );
+        let stale = self.connection.query(&sql, &[])?.into_iter().map(|row| {
+            let name = row.text(1).to_owned();
+            ensure!(
+                !row.is(4),
+                "{name} was taken out of the publication {id}, so its changes were left out. {START_AFRESH}"
+            );
+            let owner_fix = row.optional(5).map(str::to_owned);
+            Ok(Stale {
+                relid: row.text(0).to_owned(),
+                name,
+                is_joining: row.is(2),
+                is_identified: row.is(3),
+                owner_fix,
+                bytes: row.number(6)?,
+            })
+        });
+        stale.collect()
+    }
+
+    /// Follows a table that appeared under the stored rules, with the rows it has by now.
+    pub fn adopt(&mut self, table: &Stale) -> Result<()> {
+        if let Some(fix) = &table.owner_fix {
+            bail!(
+                "the new table {} cannot be captured, because it belongs to another role. Run: {fix}",
+                table.name
+            );
+        }
+        ensure!(
+            table.bytes <= MAX_COPY_BYTES,
+            "the new table {} is not captured: it grew past {} MB before it was found, and copying it would block its \
+             writers. Start the extract once with a TABLEEXCLUDE for it; then, with its writers paused, copy it to the \
+             target and start the extract without",
+            table.name,
+            MAX_COPY_BYTES >> 20
+        );
+        self.follow(table, true)
+    }
+
+    fn follow(&mut self, table: &Stale, copy_rows: bool) -> Result<()> {
+        let sql = format!("SELECT redotrail.\"{}_follow\"($1, {copy_rows})", self.id);
+        self.connection
+            .query(&sql, &[&table.relid])
+            .map(drop)
+            .with_context(|| format!("cannot publish {}", table.name))
+    }
+
+    /// Makes `selection` the stored rules, and returns the tables that are captured from now on.
+    pub fn select(&mut self, selection: &Selection, seal: &str) -> Result<Vec<String>> {
+        let (id, rules) = (self.id, rules_json(selection));
+        let stored = format!("SELECT FROM redotrail.\"{id}\" WHERE kind = 'rules' AND body = $1");
+        if !self.connection.query(&stored, &[&rules])?.is_empty() {
+            return Ok(Vec::new());
+        }
+        let can_adopt = |table: &Stale| table.owner_fix.is_none() && table.bytes <= MAX_COPY_BYTES;
+        let (adoptable, behind): (Vec<_>, Vec<_>) = self.survey(seal)?.into_iter().partition(can_adopt);
+        for table in &adoptable {
+            with_lock_retries(|| self.adopt(table))?;
+        }
+        // One transaction, or else a crash would leave old tables looking as if they were new.
+        with_lock_retries(|| {
+            self.connection.script("BEGIN")?;
+            let joined = self.store_rules(&rules, seal, &behind);
+            self.connection.script(if joined.is_ok() { "COMMIT" } else { "ROLLBACK" })?;
+            joined
+        })
+    }
+
+    /// Tables in `behind` are owed their rows, and so are left for `adopt`.
+    fn store_rules(&mut self, rules: &str, seal: &str, behind: &[Stale]) -> Result<Vec<String>> {
+        let id = self.id;
+        self.connection.script(&format!("DELETE FROM redotrail.\"{id}\" WHERE kind = 'rules'"))?;
+        self.connection
+            .query(&format!("INSERT INTO redotrail.\"{id}\" (kind, body) VALUES ('rules', $1)"), &[rules])?;
+        let mut stale = self.survey(seal)?;
+        stale.retain(|table| !behind.iter().any(|other| other.relid == table.relid));
+        let joining = || stale.iter().filter(|table| table.is_joining);
+        let problems: Vec<String> = joining().filter_map(Stale::obstacle).collect();
+        ensure!(problems.is_empty(), "{}", problems.join("\n"));
+        stale.iter().try_for_each(|table| self.follow(table, false))?;
+        Ok(joining().map(|table| table.name.clone()).collect())
+    }
+}
+
+impl Stale {
+    fn obstacle(&self) -> Option<String> {
+        let name = &self.name;
+        match &self.owner_fix {
+            Some(fix) => Some(format!(
+                "{name} can be published only by its owner. Leave it out with TABLEEXCLUDE, or run: {fix}"
+            )),
+            None if !self.is_identified => Some(format!(
+                "{name} has no usable key, so publishing it would make its updates and deletes fail. Run ADD TRANDATA for \
+                 it, or: ALTER TABLE {name} REPLICA IDENTITY FULL;"
+            )),
+            None => None,
+        }
+    }
+}
+
+/// Plain names are keyed, so that a thousand of them cost the server one lookup for each table.
+fn rules_json(selection: &Selection) -> String {
+    let (mut named, mut others) = (BTreeMap::<String, Vec<Value>>::new(), Vec::new());
+    let includes = selection.rules.iter().map(|(pattern, _)| (pattern, false));
+    for (Pattern { schema, table }, exclude) in
+        includes.chain(selection.excludes.iter().map(|pattern| (pattern, true)))
+    {
+        let rule = json!({ "schema": schema.regex(), "table": table.regex(), "exclude": exclude });
+        match table.fill("").text {
+            name if !table.is_wild() && name.is_ascii() => {
+                named.entry(name.to_ascii_lowercase()).or_default().push(rule)
+            }
+            _ => others.push(rule),
+        }
+    }
+    json!({ "named": named, "others": others }).to_string()
+}
+
+/// Makes our schema if it is not there, or says what privilege is missing.
+pub fn ensure_schema(connection: &mut Connection, greeting: &Greeting) -> Result<()> {
+    let (user, database) = (quote(&greeting.user), quote(&greeting.database));
+    let sql = "SELECT has_schema_privilege(oid, 'CREATE') AND has_schema_privilege(oid, 'USAGE') FROM pg_namespace WHERE nspname = 'redotrail'";
+    if let Some(schema) = connection.query(sql, &[])?.first() {
+        ensure!(
+            schema.is(0),
+            "the schema redotrail belongs to another role. Run: GRANT USAGE, CREATE ON SCHEMA redotrail TO {user};"
+        );
+        return Ok(());
+    }
+    match connection
+        .script("SELECT pg_advisory_xact_lock(hashtext('redotrail')); CREATE SCHEMA IF NOT EXISTS redotrail")
+    {
+        Err(error) if Fault::has_code(&error, INSUFFICIENT_PRIVILEGE) => {
+            bail!(
+                "the schema redotrail cannot be created. Run: GRANT CREATE ON DATABASE {database} TO {user};"
+            )
+        }
+        created => created.map(drop),
+    }
+}

@@ -1,0 +1,177 @@
+-- What one capture keeps in its source. {id} is the capture's name, which is also that of its
+-- publication and its slot.
+--
+-- The journal is published along with the users' tables, so that what is written to it reaches the
+-- extract in log order. Its kinds of entry:
+--   rules    which tables are wanted
+--   shape    a table's root, key and publication membership, from that log position on
+--   columns  the columns of the rows that follow
+--   row      a row that a table held when it joined the publication
+CREATE TABLE redotrail."{id}" (
+    seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    kind text NOT NULL,
+    relid oid NOT NULL DEFAULT 0,
+    lsn pg_lsn NOT NULL DEFAULT pg_current_wal_insert_lsn(),
+    body text NOT NULL
+);
+CREATE INDEX ON redotrail."{id}" (relid, seq) WHERE kind IN ('rules', 'shape');
+CREATE PUBLICATION "{id}" FOR TABLE redotrail."{id}" {publication_options};
+
+-- Tables are published one by one, partitions too. Publishing a schema or a partitioned table
+-- would take in new tables that have no replica identity, and the application could then neither
+-- update nor delete their rows.
+CREATE FUNCTION redotrail."{id}_survey"(relids oid[])
+RETURNS TABLE (relid oid, name text, wanted boolean, member oid, identified boolean, shape jsonb,
+               tampered boolean, stale boolean)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $survey$
+    WITH rules AS MATERIALIZED (
+        SELECT body::jsonb AS rules FROM redotrail."{id}" WHERE kind = 'rules' AND relid = 0
+    ), recorded AS (
+        SELECT DISTINCT ON (relid) relid, body::jsonb AS shape FROM redotrail."{id}"
+        WHERE kind = 'shape' AND (relids IS NULL OR relid = ANY (relids)) ORDER BY relid, seq DESC
+    ), live AS (
+        SELECT c.oid AS relid, c.oid::regclass::text AS name, m.oid AS member,
+            (SELECT coalesce(bool_and(NOT (rule ->> 'exclude')::boolean), false)
+             FROM rules, jsonb_array_elements(
+                 (rules -> 'others') || coalesce(rules -> 'named' -> lower(root.relname::text), '[]')) rule
+             WHERE root.relname ~ (rule ->> 'table') AND n.nspname ~ (rule ->> 'schema')) AS wanted,
+            CASE WHEN c.relreplident = 'f'
+                THEN NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')
+                ELSE pg_get_replica_identity_index(c.oid) IS NOT NULL END AS identified,
+            CASE WHEN m.oid IS NOT NULL THEN jsonb_build_object(
+                'member', m.oid::bigint, 'schema', n.nspname, 'table', root.relname, 'is_partition', c.relispartition,
+                'key', ARRAY(SELECT a.attname FROM pg_index i, unnest(i.indkey) WITH ORDINALITY k (attnum, place), pg_attribute a
+                             WHERE i.indrelid = c.oid AND i.indisprimary AND k.place <= i.indnkeyatts
+                               AND (a.attrelid, a.attnum) = (c.oid, k.attnum) ORDER BY k.place),
+                'generated', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' ORDER BY attnum))
+            END AS shape
+        FROM pg_class c
+        JOIN pg_class root ON root.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid ELSE c.oid END
+        JOIN pg_namespace n ON n.oid = root.relnamespace
+        LEFT JOIN pg_publication_rel m ON m.prrelid = c.oid AND m.prpubid = (SELECT oid FROM pg_publication WHERE pubname = '{id}')
+        WHERE c.relkind = 'r' AND c.relpersistence = 'p' AND {user_schema} AND (relids IS NULL OR c.oid = ANY (relids))
+    ), compared AS (
+        SELECT relid, name, coalesce(wanted, false) AS wanted, member, identified, coalesce(live.shape, 'null') AS shape,
+            coalesce(recorded.shape, 'null') AS was
+        FROM live FULL JOIN recorded USING (relid)
+    )
+    SELECT relid, name, wanted, member, identified, shape,
+        name IS NOT NULL AND was <> 'null' AND was -> 'member' IS DISTINCT FROM shape -> 'member',
+        shape <> was OR wanted <> (member IS NOT NULL) OR wanted AND NOT identified
+    FROM compared
+$survey$;
+
+-- Brings one table in line with the rules. With copy_rows, a table that joins the publication has
+-- its rows put through the journal, under a lock, so that the stream has each row exactly once.
+CREATE FUNCTION redotrail."{id}_follow"(target oid, copy_rows boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '500ms' SET row_security = on {value_settings}
+AS $follow$
+DECLARE
+    t record;
+    is_virtual boolean := EXISTS (SELECT FROM pg_attribute WHERE attrelid = target AND attgenerated = 'v');
+    outer_capture text := coalesce(current_setting('redotrail.following', true), '');
+    first_seq bigint;
+    column_list text;
+BEGIN
+    SELECT * INTO t FROM redotrail."{id}_survey"(ARRAY[target]);
+    IF NOT FOUND OR NOT t.stale OR t.tampered THEN
+        RETURN;
+    END IF;
+    IF t.name IS NOT NULL THEN
+        EXECUTE format('LOCK TABLE ONLY %s IN %s MODE', t.name,
+            CASE WHEN copy_rows AND t.member IS NULL THEN 'SHARE ROW EXCLUSIVE' ELSE 'SHARE UPDATE EXCLUSIVE' END);
+        SELECT * INTO t FROM redotrail."{id}_survey"(ARRAY[target]);
+        IF NOT FOUND OR NOT t.stale THEN
+            RETURN;
+        END IF;
+    END IF;
+
+    PERFORM set_config('redotrail.following', outer_capture || ' {id}', true);
+    IF t.wanted AND NOT t.identified THEN
+        -- The server refuses to log all columns of a table that has a virtual one.
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', t.name, CASE WHEN is_virtual THEN 'DEFAULT' ELSE 'FULL' END);
+        IF t.member IS NOT NULL AND is_virtual AND pg_get_replica_identity_index(target) IS NULL THEN
+            -- The application comes first. Nothing is recorded, so the extract stops and says so.
+            EXECUTE format('ALTER PUBLICATION "{id}" DROP TABLE ONLY %s', t.name);
+            PERFORM set_config('redotrail.following', outer_capture, true);
+            RETURN;
+        END IF;
+    ELSIF t.wanted AND t.member IS NULL AND copy_rows AND NOT is_virtual THEN
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', t.name);
+    END IF;
+    IF t.wanted <> (t.member IS NOT NULL) THEN
+        EXECUTE format('ALTER PUBLICATION "{id}" %s TABLE ONLY %s', CASE WHEN t.wanted THEN 'ADD' ELSE 'DROP' END, t.name);
+    END IF;
+    PERFORM set_config('redotrail.following', outer_capture, true);
+    IF t.wanted AND has_table_privilege(target, 'DELETE') THEN
+        -- Fails, and so undoes all this, if the application's own deletes now would.
+        EXECUTE format('EXPLAIN DELETE FROM ONLY %s', t.name);
+    END IF;
+    INSERT INTO redotrail."{id}" (kind, relid, body)
+    SELECT 'shape', target, shape::text FROM redotrail."{id}_survey"(ARRAY[target]);
+
+    IF t.wanted AND t.member IS NULL AND copy_rows THEN
+        WITH RECURSIVE types (attnum, attname, type) AS (
+            SELECT attnum, attname, atttypid FROM pg_attribute
+            WHERE attrelid = target AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+            UNION ALL
+            SELECT attnum, attname, typbasetype FROM types JOIN pg_type ON pg_type.oid = type WHERE typtype = 'd'
+        ), listed AS (
+            SELECT coalesce(string_agg(quote_ident(attname), ', ' ORDER BY attnum), '') AS names,
+                coalesce(jsonb_agg(jsonb_build_array(attname, nullif(nspname, 'pg_catalog'), typname) ORDER BY attnum), '[]') AS columns
+            FROM types JOIN pg_type y ON y.oid = type AND typtype <> 'd' JOIN pg_namespace n ON n.oid = typnamespace
+        )
+        INSERT INTO redotrail."{id}" (kind, relid, body)
+        SELECT 'columns', target, jsonb_build_object('schema', n.nspname, 'table', c.relname, 'columns', columns)::text
+        FROM listed, pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = target
+        RETURNING seq, (SELECT names FROM listed) INTO first_seq, column_list;
+        PERFORM set_config('row_security', 'off', true);
+        EXECUTE format('INSERT INTO redotrail."{id}" (kind, relid, body) SELECT ''row'', $1, ROW(%s)::text FROM ONLY %s',
+            column_list, t.name) USING target;
+        DELETE FROM redotrail."{id}" WHERE seq >= first_seq AND relid = target AND kind IN ('columns', 'row');
+    END IF;
+END
+$follow$;
+
+-- Follows tables within the statement that makes or changes them. It never fails that statement:
+-- what it leaves undone, the extract finds when it next looks.
+CREATE FUNCTION redotrail."{id}_event"() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $event$
+DECLARE
+    touched oid[];
+    target oid;
+BEGIN
+    -- The statements that follow() runs fire this trigger too.
+    IF strpos(current_setting('redotrail.following', true), ' {id}') > 0 THEN
+        RETURN;
+    END IF;
+    IF tg_event = 'sql_drop' THEN
+        -- A dropped index may have been some table's replica identity.
+        SELECT CASE WHEN NOT bool_or(original AND object_type = 'index') THEN array_agg(objid) END, max(objid)
+        INTO touched, target FROM pg_event_trigger_dropped_objects()
+        WHERE classid = 'pg_class'::regclass AND NOT is_temporary;
+    ELSE
+        SELECT array_agg(coalesce(tree.relid::oid, objid)), max(objid) INTO touched, target
+        FROM pg_event_trigger_ddl_commands() LEFT JOIN LATERAL pg_partition_tree(objid) tree ON true
+        WHERE classid = 'pg_class'::regclass AND schema_name <> 'pg_temp';
+    END IF;
+    -- A dump restored elsewhere brings this trigger along, but not the slot.
+    IF target IS NULL OR NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = '{id}' AND database = current_database()) THEN
+        RETURN;
+    END IF;
+    FOR target IN SELECT relid FROM redotrail."{id}_survey"(touched) WHERE stale
+        -- An older snapshot could miss rows of a table that others have written to.
+        AND (member IS NOT NULL OR NOT wanted OR tg_tag !~ '^(ALTER|DROP)' OR current_setting('transaction_isolation') = 'read committed')
+    LOOP
+        BEGIN
+            PERFORM redotrail."{id}_follow"(target, true);
+        EXCEPTION WHEN OTHERS THEN
+            RAISE WARNING 'redotrail cannot capture % yet: %', target::regclass, SQLERRM;
+        END;
+    END LOOP;
+EXCEPTION WHEN OTHERS THEN
+    RAISE WARNING 'redotrail could not look at this schema change: %', SQLERRM;
+END
+$event$;
+
+REVOKE ALL ON FUNCTION redotrail."{id}_survey", redotrail."{id}_follow", redotrail."{id}_event" FROM PUBLIC;

@@ -1,0 +1,132 @@
+//! TLS with the meaning that libpq gives to each `sslmode`.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{
+    CertificateError, ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
+
+use super::config::{Config, Roots, SslMode};
+
+pub fn session(config: &Config) -> Result<ClientConnection> {
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+    let provider = Arc::new(crypto::ring::default_provider());
+    let trusted = match &config.roots {
+        _ if config.ssl_mode < SslMode::Require => None,
+        Some(Roots::File(path)) => Some(certificates(path)?),
+        Some(Roots::System) => Some(rustls_native_certs::load_native_certs().certs),
+        None if config.ssl_mode == SslMode::Require => None,
+        None => bail!(
+            "this sslmode needs certificates to trust; add sslrootcert=FILE or sslrootcert=system to the URL"
+        ),
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(trusted.iter().flatten().cloned());
+    let checks_name = config.ssl_mode == SslMode::VerifyFull;
+    let verifier =
+        Verifier { trusted, roots, checks_name, algorithms: provider.signature_verification_algorithms };
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let client = match &config.identity {
+        Some((certificate, key)) => {
+            let private = PrivateKeyDer::from_pem_file(key)
+                .with_context(|| format!("cannot read the key {}", key.display()))?;
+            builder.with_client_auth_cert(certificates(certificate)?, private)?
+        }
+        None => builder.with_no_client_auth(),
+    };
+    let name = ServerName::try_from(config.host.clone()).context("the host name cannot be used with TLS")?;
+    Ok(ClientConnection::new(Arc::new(client), name)?)
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+    read.with_context(|| format!("cannot read certificates from {}", path.display()))
+}
+
+#[derive(Debug)]
+struct Verifier {
+    /// `None` encrypts without checking who answers.
+    trusted: Option<Vec<CertificateDer<'static>>>,
+    roots: RootCertStore,
+    checks_name: bool,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+type Verdict<T> = Result<T, rustls::Error>;
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        server: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Verdict<ServerCertVerified> {
+        let Some(trusted) = &self.trusted else { return Ok(ServerCertVerified::assertion()) };
+        let parsed = ParsedCertificate::try_from(server)?;
+        let (_, fields) =
+            x509_parser::parse_x509_certificate(server).map_err(|_| CertificateError::BadEncoding)?;
+        // PostgreSQL's manual makes self-signed certificates that are marked as authorities and
+        // name the host in the common name alone. Web rules reject both; libpq accepts both.
+        if !trusted.iter().any(|certificate| certificate == server) {
+            rustls::client::verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &self.roots,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )?;
+        } else if !fields.validity().is_valid() {
+            return Err(CertificateError::Expired.into());
+        }
+        let mut common_names = fields.subject().iter_common_name().filter_map(|entry| entry.as_str().ok());
+        let is_common_name = matches!(fields.subject_alternative_name(), Ok(None))
+            && common_names.any(|common| common.eq_ignore_ascii_case(&name.to_str()));
+        if self.checks_name && !is_common_name {
+            rustls::client::verify_server_name(&parsed, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        server: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        self.if_checking(|| crypto::verify_tls12_signature(message, server, signed, &self.algorithms))
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        server: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        self.if_checking(|| crypto::verify_tls13_signature(message, server, signed, &self.algorithms))
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+impl Verifier {
+    /// Where any certificate is accepted its signature proves nothing, and checking it would turn
+    /// away old certificate formats.
+    fn if_checking(
+        &self,
+        check: impl FnOnce() -> Verdict<HandshakeSignatureValid>,
+    ) -> Verdict<HandshakeSignatureValid> {
+        if self.trusted.is_some() { check() } else { Ok(HandshakeSignatureValid::assertion()) }
+    }
+}

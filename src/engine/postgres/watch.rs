@@ -1,0 +1,145 @@
+//! The two threads beside a replication stream: one keeps the connection alive, one watches the
+//! catalog. Both end when the stream is dropped.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::connection::{Connection, Sender};
+use super::pgoutput::EPOCH_US;
+use super::publication::Publication;
+use super::{Lsn, slot};
+use crate::engine::{Fault, FaultKind};
+use crate::home::log;
+use crate::home::registry::Registration;
+use crate::lcr::Time;
+
+/// Well within any `wal_sender_timeout` that is of use.
+const STATUS_INTERVAL: Duration = Duration::from_millis(400);
+const FIRST_SURVEY: Duration = Duration::from_millis(100);
+const SURVEY_INTERVAL: Duration = Duration::from_secs(3);
+
+/// Reports our safe position on a timer of its own. While the extract is held up, the server's
+/// request for a reply is stuck behind unread changes, and a silent client is disconnected.
+pub struct Heartbeat {
+    safe: Arc<AtomicU64>,
+    wake: mpsc::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+impl Heartbeat {
+    pub fn start(sender: Sender) -> Self {
+        let safe = Arc::new(AtomicU64::new(0));
+        let (wake, woken) = mpsc::channel();
+        let shared = safe.clone();
+        let thread = std::thread::spawn(move || {
+            let mut unsent = Vec::new();
+            loop {
+                let is_last = woken.recv_timeout(STATUS_INTERVAL) == Err(RecvTimeoutError::Disconnected);
+                if unsent.is_empty() {
+                    unsent = status_update(Lsn(shared.load(Ordering::Relaxed)));
+                }
+                let mut pending = &unsent[..];
+                // The reading side notices a lost connection, and reports it.
+                if sender.send_some(&mut pending).is_err() || is_last {
+                    return;
+                }
+                unsent = pending.to_vec();
+            }
+        });
+        Self { safe, wake, thread }
+    }
+
+    pub fn report(&self, safe: Lsn) {
+        if self.safe.fetch_max(safe.0, Ordering::Relaxed) < safe.0 {
+            self.reply();
+        }
+    }
+
+    pub fn reply(&self) {
+        let _ = self.wake.send(());
+    }
+
+    /// Returns once the last report is sent.
+    pub fn finish(self) {
+        drop(self.wake);
+        let _ = self.thread.join();
+    }
+}
+
+/// A CopyData message that gives `safe` as written, flushed and applied.
+fn status_update(safe: Lsn) -> Vec<u8> {
+    let body = [&b"r"[..], &safe.0.to_be_bytes().repeat(3), &(Time::now().0 - EPOCH_US).to_be_bytes(), &[0]]
+        .concat();
+    [&b"d"[..], &(body.len() as u32 + 4).to_be_bytes(), &body].concat()
+}
+
+#[derive(Default)]
+struct Findings {
+    details: Vec<(String, String)>,
+    failure: Option<anyhow::Error>,
+}
+
+/// Finds new tables, and notices if the slot or publication is tampered with.
+pub struct Surveyor {
+    findings: Arc<Mutex<Findings>>,
+    _alive: mpsc::Sender<()>,
+}
+
+impl Surveyor {
+    pub fn start(mut connection: Connection, capture: Registration, details: Vec<(String, String)>) -> Self {
+        let findings = Arc::new(Mutex::new(Findings { details, failure: None }));
+        let (alive, dropped) = mpsc::channel();
+        let shared = findings.clone();
+        std::thread::spawn(move || {
+            let (mut warned, mut pause) = (HashSet::new(), FIRST_SURVEY);
+            while dropped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                pause = SURVEY_INTERVAL;
+                match survey(&mut connection, &capture, &mut warned) {
+                    Ok(details) => lock(&shared).details = details,
+                    Err(error) if Fault::kind_of(&error) == Some(FaultKind::Busy) => {}
+                    Err(error) => return lock(&shared).failure = Some(error),
+                }
+            }
+        });
+        Self { findings, _alive: alive }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        lock(&self.findings).failure.take().map_or(Ok(()), Err)
+    }
+
+    pub fn details(&self) -> Vec<(String, String)> {
+        lock(&self.findings).details.clone()
+    }
+}
+
+fn lock(findings: &Mutex<Findings>) -> MutexGuard<'_, Findings> {
+    findings.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A table that cannot be adopted yet loses nothing, since it is copied whole when it can be.
+fn survey(
+    connection: &mut Connection,
+    capture: &Registration,
+    warned: &mut HashSet<String>,
+) -> Result<Vec<(String, String)>> {
+    let mut details = slot::state(connection, &capture.id)?.details;
+    let mut publication = Publication { connection, id: &capture.id };
+    for table in publication.survey(&capture.seal)? {
+        let Err(error) = publication.adopt(&table) else { continue };
+        if Fault::kind_of(&error) == Some(FaultKind::Disconnected) {
+            return Err(error);
+        }
+        if warned.insert(format!("{error:#}")) {
+            log::event(log::ATTENTION, format_args!("{error:#}"));
+        }
+        details.push(("Not Captured Yet".into(), table.name));
+    }
+    Ok(details)
+}

@@ -1,0 +1,100 @@
+//! What an engine offers as a source, and to the shell.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::home::log;
+use crate::home::registry::Registration;
+use crate::lcr::{Lcr, Mark, Position, TableName};
+use crate::rules::Selection;
+use crate::trail::Safe;
+
+/// What the operator can do once a source's history no longer joins up with the trail.
+pub(super) const START_AFRESH: &str = "The changes in between cannot be captured. With writes paused, run ALTER \
+    EXTRACT name, BEGIN NOW and copy the tables to the target again (see \"Starting afresh\" in the manual)";
+
+/// Which old values a table's updates and deletes carry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Logging {
+    AllColumns,
+    KeyColumns,
+    Nothing,
+}
+
+#[derive(Debug, Clone)]
+pub struct TableInfo {
+    pub name: TableName,
+    pub logging: Logging,
+    /// Why the table cannot be captured, if it cannot.
+    pub obstacle: Option<&'static str>,
+}
+
+/// A replicat's name, and its position once it has one.
+pub type CheckpointRow = (String, Option<String>);
+
+/// A session for set-up and inspection. Locks are taken with a short timeout and retried.
+pub trait Catalog {
+    /// Who is logged in where, as `user@database` or a file's name.
+    fn login(&self) -> String;
+    /// What `Source::database` says of captures that are registered here.
+    fn database(&self) -> String;
+    fn default_schema(&self) -> String;
+    /// Users' tables in order of name: no partitions, and none of ours.
+    fn tables(&mut self) -> Result<Vec<TableInfo>>;
+    /// `Logging::Nothing` goes back to the engine's default.
+    fn set_logging(&mut self, table: &TableName, logging: Logging) -> Result<()>;
+    /// Starts to hold changes for the capture `id` from now on. Without a selection, it holds
+    /// those of every table that is ready for capture.
+    fn register(&mut self, id: &str, epoch: u16, selection: Option<&Selection>) -> Result<Registration>;
+    /// Removes all that `register` made, even in part. Returns whether there was anything.
+    fn unregister(&mut self, id: &str) -> Result<bool>;
+    /// A position that the capture reaches only after everything committed so far, also in tables
+    /// that it has not found yet.
+    fn barrier(&mut self, capture: &Registration, selection: &Selection) -> Result<Position>;
+    /// Returns the table's name.
+    fn create_checkpoint_table(&mut self) -> Result<String>;
+    /// `None` if there is no checkpoint table.
+    fn checkpoints(&mut self) -> Result<Option<Vec<CheckpointRow>>>;
+    fn delete_checkpoint(&mut self, key: &str) -> Result<()>;
+    /// What the user should know about the calls since this was last asked.
+    fn take_notices(&mut self) -> Vec<String>;
+}
+
+/// Warnings of rules that match nothing, and of selected tables that cannot be captured.
+pub fn gaps(selection: &Selection, tables: &[TableInfo]) -> Vec<String> {
+    let names: Vec<TableName> = tables.iter().map(|table| table.name.clone()).collect();
+    let idle = selection.unmatched(&names).map(|pattern| format!("TABLE {pattern} matches no table yet."));
+    let selected = tables.iter().filter(|table| selection.takes(&table.name));
+    idle.chain(
+        selected.filter_map(|table| Some(format!("{} cannot be captured: {}.", table.name, table.obstacle?))),
+    )
+    .collect()
+}
+
+pub(super) fn warn_of_gaps(selection: &Selection, tables: &[TableInfo]) {
+    gaps(selection, tables).iter().for_each(|gap| log::event(log::ATTENTION, gap));
+}
+
+pub struct CaptureSpec<'a> {
+    pub registration: &'a Registration,
+    /// Capture yields what follows this mark, after proving that the source's history contains it.
+    pub resume: &'a Mark,
+    /// The source may yield more tables than these.
+    pub selection: &'a Selection,
+}
+
+pub type Sink<'a> = dyn FnMut(&Lcr<'_>) -> Result<()> + 'a;
+
+/// A stream of committed changes in commit order.
+pub trait Capture {
+    /// Hands over a bounded amount of what the source has, waiting up to `patience` if it has
+    /// nothing. Returns whether it may have more at once.
+    fn pump(&mut self, sink: &mut Sink<'_>, patience: Duration) -> Result<bool>;
+    /// Lets the source forget everything up to `safe`.
+    fn acknowledge(&mut self, safe: &Safe);
+    /// Labelled facts for INFO, including what the source holds for us.
+    fn details(&self) -> Vec<(String, String)>;
+    /// Tells the source the last acknowledgement, if it can still be reached.
+    fn close(self: Box<Self>);
+}

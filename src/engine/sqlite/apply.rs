@@ -1,0 +1,348 @@
+//! Applies steps to SQLite, a prepared statement for each row. Every commit is durable.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+use rusqlite::config::DbConfig;
+use rusqlite::{CachedStatement, Connection, params};
+
+use super::SCHEMA;
+use super::file::{File, OrFault, append_value, parameter, rows};
+use super::schema::{self, Layout, UniqueIndex};
+use crate::engine::target::{FENCED, Shape, no_such_partition, no_such_table};
+use crate::engine::{
+    Action, Claim, Claimed, Database, Fault, FaultKind, Images, Step, Target, TargetTable, joined, quote,
+};
+use crate::home::log;
+use crate::lcr::{Row, TableName, Value};
+use crate::rules::{Accepts, Affinity, Slot, TargetName};
+
+pub const CHECKPOINTS: &str = "redotrail_checkpoints";
+const MAX_STATEMENTS: usize = 1000;
+
+pub fn create_checkpoint_table(connection: &Connection) -> Result<()> {
+    connection
+        .execute_batch(
+            "CREATE TABLE IF NOT EXISTS redotrail_checkpoints (group_key TEXT PRIMARY KEY, group_name TEXT NOT NULL, \
+             owner TEXT NOT NULL, epoch INTEGER NOT NULL, position TEXT, state TEXT, updated TEXT NOT NULL)",
+        )
+        .or_fault()
+}
+
+pub struct Applier {
+    file: File,
+    fire_triggers: bool,
+    /// The key, owner and epoch of the claimed checkpoint.
+    claimed: (String, String, i64),
+    tables: Vec<(Arc<TargetTable>, Layout)>,
+    statements: HashMap<(usize, Action, Shape), String>,
+}
+
+impl Applier {
+    pub fn open(database: &Database, fire_triggers: bool) -> Result<Self> {
+        let file = File::open(database)?;
+        file.use_wal()?.inspect(|notice| log::event(log::NOTICE, notice));
+        file.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, fire_triggers)?;
+        file.connection.set_prepared_statement_cache_capacity(MAX_STATEMENTS);
+        let settings = format!(
+            "PRAGMA foreign_keys = {fire_triggers}; PRAGMA synchronous = FULL; PRAGMA cache_size = -16384"
+        );
+        file.connection.execute_batch(&settings).or_fault()?;
+        Ok(Self {
+            file,
+            fire_triggers,
+            claimed: Default::default(),
+            tables: Vec::new(),
+            statements: HashMap::default(),
+        })
+    }
+
+    fn begin(&self) -> Result<()> {
+        if self.file.connection.is_autocommit() {
+            self.run("BEGIN IMMEDIATE")?;
+            if self.fire_triggers {
+                self.file.connection.execute_batch("PRAGMA defer_foreign_keys = ON").or_fault()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, sql: &str) -> Result<()> {
+        self.file
+            .connection
+            .prepare_cached(sql)
+            .and_then(|mut statement| statement.execute([]))
+            .or_fault()
+            .map(drop)
+    }
+
+    fn describe(&self, name: &TableName) -> Result<(Arc<TargetTable>, Layout)> {
+        let connection = &self.file.connection;
+        let layout = Layout::read(connection, &name.table)?;
+        let sql = "SELECT name GLOB 'redotrail_*' FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ?1 COLLATE NOCASE";
+        if !self.fire_triggers && rows(connection, sql, [&name.table], |row| row.get(0))?.contains(&true) {
+            log::event(
+                log::ATTENTION,
+                format_args!(
+                    "An extract captures {name}, but sees this replicat's changes only with DBOPTIONS NOSUPPRESSTRIGGERS."
+                ),
+            );
+        }
+        let all = || (0..layout.fields.len()).collect();
+        let is_usable = |key: &Vec<usize>| {
+            *key == layout.primary_key
+                || key
+                    .iter()
+                    .all(|column| layout.fields[*column].not_null && !layout.fields[*column].generated)
+        };
+        let key =
+            layout.unique.iter().filter_map(UniqueIndex::plain_columns).find(is_usable).unwrap_or_default();
+        let stored_columns = |index: &UniqueIndex| {
+            index
+                .plain_columns()
+                .filter(|columns| columns.iter().all(|column| !layout.fields[*column].generated))
+        };
+        let slot = |(column, field): (usize, &schema::Field)| Slot {
+            name: field.name.clone(),
+            accepts: Accepts::Dynamic(layout.affinity(column)),
+            generated: field.generated,
+        };
+        let table = TargetTable {
+            handle: self.tables.len(),
+            name: name.clone(),
+            columns: layout.fields.iter().enumerate().map(slot).collect(),
+            key_is_unique: !key.is_empty(),
+            key,
+            unique_columns: layout
+                .unique
+                .iter()
+                .flat_map(|index| stored_columns(index).unwrap_or_else(all))
+                .collect(),
+            fixed_columns: Vec::new(),
+            is_watched: self.fire_triggers,
+        };
+        Ok((Arc::new(table), layout))
+    }
+
+    /// Runs `sql`, which ends in a list of every column, for the row that has the values of `old`.
+    fn one_row(
+        &mut self,
+        table: &TargetTable,
+        action: Action,
+        old: Row<'_>,
+        sql: impl Fn(&Layout, &Shape) -> String,
+    ) -> Result<Option<Vec<u8>>> {
+        self.begin()?;
+        let (row, layout) = (Images { old, new: Row::default() }, &self.tables[table.handle].1);
+        let shape = Shape::of(table, action, &[row]);
+        let mut statement = self.file.connection.prepare_cached(&sql(layout, &shape)).or_fault()?;
+        bind(&mut statement, table, &shape, row, &mut Vec::new())?;
+        let mut found = statement.raw_query();
+        let Some(found) = found.next().or_fault()? else { return Ok(None) };
+        let mut packed = Vec::new();
+        for (column, slot) in table.columns.iter().enumerate() {
+            if slot.generated {
+                Value::Absent.append_to(&mut packed)
+            } else {
+                append_value(found.get_ref(column)?, &mut packed)
+            }
+        }
+        Ok(Some(packed))
+    }
+}
+
+fn bind<'a>(
+    statement: &mut CachedStatement<'_>,
+    table: &TargetTable,
+    shape: &Shape,
+    row: Images<'a>,
+    values: &mut Vec<Value<'a>>,
+) -> Result<()> {
+    shape.parameters(table.columns.len(), row, values);
+    values
+        .iter()
+        .enumerate()
+        .try_for_each(|(index, value)| statement.raw_bind_parameter(index + 1, parameter(*value)?).or_fault())
+}
+
+fn matches(layout: &Layout, shape: &Shape) -> String {
+    let conditions = shape.key.iter().chain(&shape.compared).enumerate().map(|(index, column)| {
+        let (name, old) = (layout.column(*column), format!("?{}", index + 1));
+        match layout.affinity(*column) {
+            _ if index < shape.key.len() => {
+                format!("{name} = {old} COLLATE {}", quote(layout.key_collation(*column)))
+            }
+            // Only here can 1 and 1.0 both be stored, and they are equal to SQLite.
+            Affinity::None => format!("{name} IS {old} COLLATE BINARY AND typeof({name}) = typeof({old})"),
+            _ => format!("{name} IS {old} COLLATE BINARY"),
+        }
+    });
+    // Grouped, because SQLite limits the depth of an expression to 1000.
+    joined(conditions.collect::<Vec<_>>().chunks(50), " AND ", |group| format!("({})", group.join(" AND ")))
+}
+
+/// Of several equal rows, a change touches one.
+fn one_match(layout: &Layout, shape: &Shape) -> String {
+    if shape.key_is_unique {
+        return matches(layout, shape);
+    }
+    let identity = layout
+        .rowid
+        .map_or_else(|| joined(&layout.primary_key, ", ", |column| layout.column(*column)), str::to_owned);
+    format!(
+        "({identity}) = (SELECT {identity} FROM {} WHERE {} LIMIT 1)",
+        quote(&layout.name),
+        matches(layout, shape)
+    )
+}
+
+fn all_columns(layout: &Layout) -> String {
+    joined(0..layout.fields.len(), ", ", |column| layout.column(column))
+}
+
+/// OR ABORT overrides a table's own ON CONFLICT clause, which would hide a conflict.
+fn statement_sql(layout: &Layout, action: Action, shape: &Shape) -> String {
+    let table = quote(&layout.name);
+    let first = shape.key.len() + shape.compared.len() + 1;
+    let written = || shape.written.iter().map(|column| layout.column(*column)).zip(first..);
+    match action {
+        Action::Insert => {
+            let (names, values) = (
+                joined(written(), ", ", |(name, _)| name),
+                joined(written(), ", ", |(_, number)| format!("?{number}")),
+            );
+            format!("INSERT OR ABORT INTO {table} ({names}) VALUES ({values})")
+        }
+        Action::Update => {
+            let mut assignments = joined(written(), ", ", |(name, number)| format!("{name} = ?{number}"));
+            if assignments.is_empty() {
+                let name =
+                    layout.column(layout.fields.iter().position(|field| !field.generated).unwrap_or(0));
+                assignments = format!("{name} = {name}");
+            }
+            format!("UPDATE OR ABORT {table} SET {assignments} WHERE {}", one_match(layout, shape))
+        }
+        Action::Delete => format!("DELETE FROM {table} WHERE {}", one_match(layout, shape)),
+        Action::CheckVacant => format!("SELECT 1 FROM {table} WHERE {}", matches(layout, shape)),
+    }
+}
+
+impl Target for Applier {
+    fn claim(&mut self, claim: &Claim<'_>) -> Result<Claimed> {
+        let claimed = self.file.write(|connection| {
+            create_checkpoint_table(connection)?;
+            let sql = "SELECT owner, epoch FROM redotrail_checkpoints WHERE group_key = ?1";
+            for (owner, epoch) in
+                rows(connection, sql, [claim.key], |row| Ok((row.get::<_, String>(0)?, row.get(1)?)))?
+            {
+                claim.check_not_replaced(&owner, epoch)?;
+            }
+            let sql = "INSERT INTO redotrail_checkpoints VALUES (?1, ?2, ?3, 1, NULL, NULL, datetime()) \
+                       ON CONFLICT DO UPDATE SET owner = ?3, epoch = epoch + 1 RETURNING epoch, state";
+            connection
+                .query_row(sql, [claim.key, claim.name, claim.owner], |row| {
+                    Ok(Claimed { epoch: row.get(0)?, state: row.get(1)? })
+                })
+                .or_fault()
+        })?;
+        self.claimed = (claim.key.to_owned(), claim.owner.to_owned(), claimed.epoch);
+        Ok(claimed)
+    }
+
+    fn table(&mut self, name: &TargetName) -> Result<Arc<TargetTable>> {
+        let names: Vec<TableName> =
+            schema::tables(&self.file.connection)?.into_iter().map(|table| table.name).collect();
+        // SQLite itself ignores case, even in quotes.
+        let loose = TargetName { table: crate::params::Identifier::loose(&name.table.text), ..name.clone() };
+        let found = loose.find(&names, SCHEMA).ok_or_else(|| no_such_table(name, SCHEMA))?;
+        if let Some((known, _)) = self.tables.iter().find(|(table, _)| table.name == *found) {
+            return Ok(known.clone());
+        }
+        let (table, layout) = self.describe(found)?;
+        self.tables.push((table.clone(), layout));
+        Ok(table)
+    }
+
+    fn forget_tables(&mut self) -> Result<()> {
+        self.tables.clear();
+        self.statements.clear();
+        Ok(())
+    }
+
+    fn execute(&mut self, step: &Step<'_>) -> Result<()> {
+        self.begin()?;
+        if self.statements.len() >= MAX_STATEMENTS {
+            self.statements.clear();
+        }
+        let (layout, shape) =
+            (&self.tables[step.table.handle].1, Shape::of(step.table, step.action, step.rows));
+        let sql = self
+            .statements
+            .entry((step.table.handle, step.action, shape.clone()))
+            .or_insert_with(|| statement_sql(layout, step.action, &shape));
+        let (mut statement, mut values) = (self.file.connection.prepare_cached(sql).or_fault()?, Vec::new());
+        for row in step.rows {
+            bind(&mut statement, step.table, &shape, *row, &mut values)?;
+            let is_as_due = match step.action {
+                Action::CheckVacant => statement.raw_query().next().or_fault()?.is_none(),
+                _ => statement.raw_execute().or_fault()? == 1,
+            };
+            if !is_as_due {
+                return Err(Fault::error(FaultKind::NoMatch, "the row is not as the change expects"));
+            }
+        }
+        Ok(())
+    }
+
+    fn truncate(&mut self, tables: &[(&TargetTable, Option<&TableName>)]) -> Result<()> {
+        self.begin()?;
+        tables.iter().try_for_each(|(table, partition)| match partition {
+            Some(partition) => Err(no_such_partition(&table.name, partition)),
+            None => self.run(&format!("DELETE FROM {}", quote(&table.name.table))),
+        })
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn fetch(&mut self, table: &TargetTable, like: Row<'_>) -> Result<Option<Vec<u8>>> {
+        self.one_row(table, Action::CheckVacant, like, |layout, shape| {
+            format!(
+                "SELECT {} FROM {} WHERE {}",
+                all_columns(layout),
+                quote(&layout.name),
+                matches(layout, shape)
+            )
+        })
+    }
+
+    fn take(&mut self, table: &TargetTable, old: Row<'_>) -> Result<Option<Vec<u8>>> {
+        self.one_row(table, Action::Delete, old, |layout, shape| {
+            format!("{} RETURNING {}", statement_sql(layout, Action::Delete, shape), all_columns(layout))
+        })
+    }
+
+    fn commit(&mut self, position: &str, state: &str, _durable: bool) -> Result<bool> {
+        self.begin()?;
+        let (key, owner, epoch) = &self.claimed;
+        let sql = "UPDATE redotrail_checkpoints SET position = ?4, state = ?5, updated = datetime() WHERE group_key = ?1 AND owner = ?2 AND epoch = ?3";
+        let advanced = self
+            .file
+            .connection
+            .prepare_cached(sql)
+            .and_then(|mut update| update.execute(params![key, owner, epoch, position, state]));
+        ensure!(advanced.or_fault()? == 1, FENCED);
+        self.file.check_in_place()?;
+        self.run("COMMIT").map(|()| true)
+    }
+
+    fn probe(&mut self) -> Result<()> {
+        self.file.check_in_place()
+    }
+
+    fn rollback(&mut self) -> Result<()> {
+        if self.file.connection.is_autocommit() { Ok(()) } else { self.run("ROLLBACK") }
+    }
+}

@@ -1,0 +1,235 @@
+//! The SQL of the triggers that log one table's changes. It runs in the application's own SQLite,
+//! whatever its version, so it keeps to plain SQL and copies values as they are.
+//!
+//! REPLACE removes the rows in its way without firing delete triggers. So before an insert, or an
+//! update of a unique column, every row that could be in the way is noted as a candidate; after it,
+//! the candidates that are gone are logged as deleted. Noting is not enough, because OR IGNORE and
+//! upserts fire the first trigger and then remove nothing.
+
+use super::schema::{Layout, Term, UniqueIndex};
+use crate::engine::{joined, quote};
+
+pub const INSERT: &str = "I";
+pub const UPDATE: &str = "U";
+pub const DELETE: &str = "D";
+/// A row that only gives a new capture something to recognise.
+pub const ANCHOR: &str = "A";
+/// The columns of the change table before its values: id, tab, op and at.
+pub const FIRST_VALUE: usize = 4;
+pub const COUNT: usize = 5;
+pub const NOW: &str = "julianday('now')";
+
+pub fn name_prefix(tab: i64) -> String {
+    format!("redotrail_{tab}_")
+}
+
+/// `v1, v2, ...`: the untyped columns that hold a row's values, the old ones before the new.
+fn value_columns(count: usize) -> String {
+    joined(1..=count, ", ", |number| format!("v{number}"))
+}
+
+pub struct Triggers<'a> {
+    pub layout: &'a Layout,
+    /// The number of the table's definition in `redotrail_tables`.
+    pub tab: i64,
+    pub key_only: bool,
+}
+
+impl Triggers<'_> {
+    /// Each trigger's CREATE statement, in the order in which they are to be made.
+    pub fn statements(&self) -> Vec<String> {
+        let Self { layout, tab, .. } = self;
+        let forget = format!("DELETE FROM redotrail_candidates WHERE tab = {tab}");
+        let moved = self.unique_columns_changed();
+        let log = |op, values: Vec<String>| {
+            format!("{} VALUES ({tab}, '{op}', {NOW}, {});", self.log_into(values.len()), values.join(", "))
+        };
+        let (old, new) =
+            (self.old_values(|column| format!("OLD.{}", layout.column(column))), self.values("NEW"));
+        let triggers: [_; COUNT] = [
+            ("before_insert", "BEFORE INSERT", "1", format!("{forget}; {}", self.note_candidates("1"))),
+            (
+                "insert",
+                "AFTER INSERT",
+                "1",
+                format!("{} {forget}; {}", self.log_displaced("1"), log(INSERT, new.clone())),
+            ),
+            (
+                "before_update",
+                "BEFORE UPDATE",
+                &moved,
+                format!("{forget}; {}", self.note_candidates(&format!("NOT ({})", self.same_row("OLD")))),
+            ),
+            (
+                "update",
+                "AFTER UPDATE",
+                "1",
+                format!(
+                    "{} {forget} AND ({moved}); {}",
+                    self.log_displaced(&moved),
+                    log(UPDATE, [old.clone(), new].concat())
+                ),
+            ),
+            // With recursive triggers on, REPLACE does fire this one, and the row must not be logged twice.
+            (
+                "delete",
+                "AFTER DELETE",
+                "1",
+                format!("{forget} AND {}; {}", self.is_candidate("OLD"), log(DELETE, old)),
+            ),
+        ];
+        let create = |(suffix, event, condition, body)| {
+            let (name, table) = (name_prefix(*tab), quote(&layout.name));
+            format!(
+                "CREATE TRIGGER {name}{suffix} {event} ON {table} WHEN ({condition}) AND EXISTS (SELECT 1 FROM redotrail_readers) BEGIN {body} END"
+            )
+        };
+        triggers.map(create).into()
+    }
+
+    /// Logs every row of the table as inserted.
+    pub fn copy_rows(&self) -> String {
+        let (values, table) = (self.values(&quote(&self.layout.name)), quote(&self.layout.name));
+        format!(
+            "{} SELECT {}, '{INSERT}', {NOW}, {} FROM {table}",
+            self.log_into(values.len()),
+            self.tab,
+            values.join(", ")
+        )
+    }
+
+    /// Logs an update for each row whose columns from `first_added` on are not at their defaults.
+    /// Older triggers did not see those columns, so a target has the defaults in them.
+    pub fn catch_up(&self, first_added: usize) -> Option<String> {
+        let Self { layout, tab, .. } = self;
+        let default =
+            |column: usize| format!("({})", layout.fields[column].default.as_deref().unwrap_or("NULL"));
+        let is_added = |column: &usize| *column >= first_added && !layout.fields[*column].generated;
+        let differs = joined((0..layout.fields.len()).filter(is_added), " OR ", |column| {
+            format!("{} IS NOT {}", layout.column(column), default(column))
+        });
+        let old =
+            self.old_values(|column| if is_added(&column) { default(column) } else { layout.column(column) });
+        let values = [old, self.values(&quote(&layout.name))].concat();
+        let select =
+            format!("SELECT {tab}, '{UPDATE}', {NOW}, {} FROM {}", values.join(", "), quote(&layout.name));
+        (!differs.is_empty()).then(|| format!("{} {select} WHERE {differs}", self.log_into(values.len())))
+    }
+
+    fn log_into(&self, values: usize) -> String {
+        format!("INSERT INTO redotrail_changes (tab, op, at, {})", value_columns(values))
+    }
+
+    fn values(&self, row: &str) -> Vec<String> {
+        (0..self.layout.fields.len()).map(|column| format!("{row}.{}", self.layout.column(column))).collect()
+    }
+
+    fn old_values(&self, value: impl Fn(usize) -> String) -> Vec<String> {
+        let is_logged = |column: &usize| !self.key_only || self.layout.primary_key.contains(column);
+        (0..self.layout.fields.len())
+            .map(|column| if is_logged(&column) { value(column) } else { "NULL".into() })
+            .collect()
+    }
+
+    /// What tells rows apart within one statement: as a column of the table, and of the candidates.
+    fn identity(&self) -> Vec<(String, String)> {
+        match self.layout.rowid {
+            Some(rowid) => vec![(rowid.to_owned(), "rid".to_owned())],
+            None => self
+                .layout
+                .primary_key
+                .iter()
+                .map(|column| (self.layout.column(*column), format!("v{}", column + 1)))
+                .collect(),
+        }
+    }
+
+    fn same_row(&self, row: &str) -> String {
+        joined(self.identity(), " AND ", |(column, _)| format!("{column} = {row}.{column}"))
+    }
+
+    /// Whether the candidate at hand is `row`, under the collation that its key is unique in.
+    fn is_candidate(&self, row: &str) -> String {
+        let key = self.layout.unique.first().filter(|_| self.layout.rowid.is_none());
+        let collation = |place: usize| {
+            key.and_then(|key| key.terms.get(place)).map_or("BINARY", |(_, collation)| collation)
+        };
+        joined(self.identity().into_iter().enumerate(), " AND ", |(place, (column, noted))| {
+            format!("{row}.{column} = redotrail_candidates.{noted} COLLATE {}", quote(collation(place)))
+        })
+    }
+
+    fn unique_columns_changed(&self) -> String {
+        let layout = self.layout;
+        let columns: Option<Vec<Vec<usize>>> = layout.unique.iter().map(UniqueIndex::plain_columns).collect();
+        // A BEFORE trigger may not see a generated column's new value.
+        let Some(columns) = columns
+            .map(|lists| lists.concat())
+            .filter(|all| all.iter().all(|column| !layout.fields[*column].generated))
+        else {
+            return "1".into();
+        };
+        let names =
+            columns.into_iter().map(|column| layout.column(column)).chain(layout.rowid.map(str::to_owned));
+        joined(names, " OR ", |name| format!("OLD.{name} IS NOT NEW.{name} COLLATE BINARY"))
+    }
+
+    /// The value that the new row will have, given that REPLACE turns a forbidden NULL into the default.
+    fn coming(&self, column: usize) -> String {
+        let (field, name) = (&self.layout.fields[column], self.layout.column(column));
+        match &field.default {
+            Some(default) if field.not_null => format!("coalesce(NEW.{name}, {default})"),
+            _ => format!("NEW.{name}"),
+        }
+    }
+
+    fn collides(&self, index: &UniqueIndex) -> String {
+        let layout = self.layout;
+        let terms = index.terms.iter().map(|(term, collation)| {
+            let (stored, coming) = match term {
+                Term::Column(column) => (layout.column(*column), self.coming(*column)),
+                Term::Expression(sql) => {
+                    let row = joined(0..layout.fields.len(), ", ", |column| {
+                        format!("{} AS {}", self.coming(column), layout.column(column))
+                    });
+                    (format!("({sql})"), format!("(SELECT {sql} FROM (SELECT {row}))"))
+                }
+            };
+            format!("{stored} = {coming} COLLATE {}", quote(collation))
+        });
+        format!(
+            "({})",
+            joined(terms.chain(index.condition.iter().map(|sql| format!("({sql})"))), " AND ", |term| term)
+        )
+    }
+
+    fn note_candidates(&self, condition: &str) -> String {
+        let Self { layout, tab, .. } = self;
+        let by_rowid = layout.rowid.map(|_| self.same_row("NEW"));
+        let collides =
+            joined(layout.unique.iter().map(|index| self.collides(index)).chain(by_rowid), " OR ", |term| {
+                term
+            });
+        format!(
+            "INSERT INTO redotrail_candidates (tab, rid, {}) SELECT {tab}, {}, {} FROM {} WHERE ({collides}) AND {condition};",
+            value_columns(layout.fields.len()),
+            layout.rowid.unwrap_or("NULL"),
+            self.old_values(|column| layout.column(column)).join(", "),
+            quote(&layout.name)
+        )
+    }
+
+    /// A candidate is gone if no row has its identity, or if the new row has taken it.
+    fn log_displaced(&self, condition: &str) -> String {
+        let Self { layout, tab, .. } = self;
+        format!(
+            "{} SELECT {tab}, '{DELETE}', {NOW}, {} FROM redotrail_candidates WHERE ({condition}) AND tab = {tab} \
+             AND ({} OR NOT EXISTS (SELECT 1 FROM {} AS redotrail_row WHERE {}));",
+            self.log_into(layout.fields.len()),
+            value_columns(layout.fields.len()),
+            self.is_candidate("NEW"),
+            quote(&layout.name),
+            self.is_candidate("redotrail_row")
+        )
+    }
+}

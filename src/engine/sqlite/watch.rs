@@ -1,0 +1,323 @@
+//! Our tables in a source, and keeping its triggers in step with its schema. Every function here
+//! runs inside the caller's transaction.
+//!
+//! - `redotrail_changes`: the log. AUTOINCREMENT keeps an emptied log from reusing ids.
+//! - `redotrail_candidates`: rows that a REPLACE in progress may remove.
+//! - `redotrail_tables`: every definition that triggers were ever made for; the log refers to these.
+//! - `redotrail_watched`: the tables that have triggers, and whether ADD TRANDATA asked for them.
+//! - `redotrail_readers`: each capture, how far it has acknowledged, the tables that it wants, and
+//!   all the tables that existed when it last looked.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use rusqlite::{Connection, params};
+use serde::{Deserialize, Serialize};
+
+use super::file::{OrFault, has_table, rows};
+use super::schema::{self, Layout};
+use super::triggers::{self, FIRST_VALUE, Triggers};
+use crate::engine::quote;
+use crate::lcr::Definition;
+use crate::rules::Selection;
+
+/// An update's old and new values must fit the 2000 columns that SQLite allows a table.
+const MAX_COLUMNS: usize = (2000 - FIRST_VALUE) / 2;
+
+const TABLES: [(&str, &str); 5] = [
+    ("redotrail_changes", "id INTEGER PRIMARY KEY AUTOINCREMENT, tab, op, at, v1"),
+    ("redotrail_candidates", "tab, rid, v1"),
+    ("redotrail_tables", "tab INTEGER PRIMARY KEY AUTOINCREMENT, logged TEXT NOT NULL"),
+    ("redotrail_watched", "name TEXT PRIMARY KEY, tab INTEGER NOT NULL, is_trandata INTEGER NOT NULL"),
+    (
+        "redotrail_readers",
+        "id TEXT PRIMARY KEY, acknowledged INTEGER NOT NULL, wanted TEXT NOT NULL, known TEXT NOT NULL",
+    ),
+];
+
+/// A row of `redotrail_tables`.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Logged {
+    pub definition: Definition,
+    pub key_only: bool,
+}
+
+pub struct Watched {
+    pub name: String,
+    tab: i64,
+    pub is_trandata: bool,
+    pub logged: Logged,
+    /// The triggers that are still on the table, as they were made.
+    triggers: Vec<String>,
+}
+
+impl Watched {
+    pub fn has_triggers(&self) -> bool {
+        !self.triggers.is_empty()
+    }
+}
+
+pub type Names = BTreeSet<String>;
+
+pub struct Reader {
+    pub id: String,
+    pub wanted: Names,
+    known: Names,
+}
+
+pub fn create_tables(connection: &Connection) -> Result<()> {
+    TABLES.iter().try_for_each(|(name, columns)| {
+        connection.execute_batch(&format!("CREATE TABLE IF NOT EXISTS {name} ({columns})")).or_fault()
+    })
+}
+
+pub fn logged(connection: &Connection, tab: i64) -> Result<Logged> {
+    let json = rows(connection, "SELECT logged FROM redotrail_tables WHERE tab = ?1", [tab], |row| {
+        row.get::<_, String>(0)
+    })?;
+    Ok(serde_json::from_str(json.first().context("redotrail_tables has lost a table's definition")?)?)
+}
+
+pub fn watched(connection: &Connection) -> Result<Vec<Watched>> {
+    if !has_table(connection, "redotrail_watched")? {
+        return Ok(Vec::new());
+    }
+    let sql = "SELECT name, tbl_name, sql FROM sqlite_master WHERE type = 'trigger' AND name GLOB 'redotrail_*' ORDER BY rowid";
+    let ours = rows(connection, sql, [], |row| {
+        Ok((row.get::<_, String>(0)?, row.get::<_, String>(1)?, row.get::<_, String>(2)?))
+    })?;
+    let sql = "SELECT name, tab, is_trandata FROM redotrail_watched ORDER BY name";
+    let entries = rows(connection, sql, [], |row| Ok((row.get::<_, String>(0)?, row.get(1)?, row.get(2)?)))?;
+    let complete = |(name, tab, is_trandata)| {
+        let prefix = triggers::name_prefix(tab);
+        let mut triggers: Vec<_> = ours
+            .iter()
+            .filter(|(trigger, table, _)| trigger.starts_with(&prefix) && *table == name)
+            .map(|(.., sql)| sql.clone())
+            .collect();
+        if triggers.len() < triggers::COUNT {
+            triggers.clear();
+        }
+        Ok(Watched { name, tab, is_trandata, logged: logged(connection, tab)?, triggers })
+    };
+    entries.into_iter().map(complete).collect()
+}
+
+pub fn readers(connection: &Connection) -> Result<Vec<Reader>> {
+    if !has_table(connection, "redotrail_readers")? {
+        return Ok(Vec::new());
+    }
+    let sql = "SELECT id, wanted, known FROM redotrail_readers";
+    let texts = rows(connection, sql, [], |row| Ok([row.get::<_, String>(0)?, row.get(1)?, row.get(2)?]))?;
+    texts
+        .into_iter()
+        .map(|[id, wanted, known]| {
+            Ok(Reader { id, wanted: serde_json::from_str(&wanted)?, known: serde_json::from_str(&known)? })
+        })
+        .collect()
+}
+
+pub fn table_names(connection: &Connection) -> Result<Names> {
+    Ok(schema::tables(connection)?
+        .into_iter()
+        .filter(|table| !table.is_virtual)
+        .map(|table| table.name.table)
+        .collect())
+}
+
+pub fn drop_triggers(connection: &Connection, watched: &Watched) -> Result<()> {
+    let sql = "SELECT name FROM sqlite_master WHERE type = 'trigger' AND name GLOB ?1 || '*'";
+    for name in rows(connection, sql, [triggers::name_prefix(watched.tab)], |row| row.get::<_, String>(0))? {
+        connection.execute_batch(&format!("DROP TRIGGER {}", quote(&name))).or_fault()?;
+    }
+    connection.execute("DELETE FROM redotrail_candidates WHERE tab = ?1", [watched.tab]).or_fault().map(drop)
+}
+
+/// Whether the triggers are the ones that the table needs now, and fire before the application's.
+/// SQLite fires the newest first; if one of the application's changed the row again before ours
+/// ran, the two changes would be logged in the wrong order.
+fn is_current(connection: &Connection, watched: &Watched, key_only: bool) -> Result<bool> {
+    let layout = Layout::read(connection, &watched.name)?;
+    let sql = "SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ?1 COLLATE NOCASE ORDER BY rowid DESC LIMIT 1";
+    let newest = rows(connection, sql, [&watched.name], |row| row.get::<_, String>(0))?;
+    Ok(newest.iter().all(|name| name.starts_with("redotrail_"))
+        && watched.logged == Logged { definition: layout.definition(), key_only }
+        && watched.triggers == Triggers { layout: &layout, tab: watched.tab, key_only }.statements())
+}
+
+/// Gives a table the triggers that it needs now. `key_only` is ADD TRANDATA's wish, if it asks.
+pub fn install(
+    connection: &Connection,
+    name: &str,
+    before: Option<&Watched>,
+    key_only: Option<bool>,
+) -> Result<()> {
+    let layout = Layout::read(connection, name)?;
+    ensure!(
+        layout.fields.len() <= MAX_COLUMNS,
+        "{name} has more than the {MAX_COLUMNS} columns that can be captured; leave it out"
+    );
+    let is_trandata = key_only.is_some() || before.is_some_and(|before| before.is_trandata);
+    let key_only =
+        layout.has_sound_key() && key_only.or(before.map(|before| before.logged.key_only)).unwrap_or(false);
+    let tab = match before {
+        Some(before) if is_current(connection, before, key_only)? => before.tab,
+        _ => renew(connection, &layout, before, key_only)?,
+    };
+    connection
+        .execute("REPLACE INTO redotrail_watched VALUES (?1, ?2, ?3)", params![name, tab, is_trandata])
+        .or_fault()
+        .map(drop)
+}
+
+fn renew(connection: &Connection, layout: &Layout, before: Option<&Watched>, key_only: bool) -> Result<i64> {
+    for (table, width) in
+        [("redotrail_changes", 2 * layout.fields.len()), ("redotrail_candidates", layout.fields.len())]
+    {
+        let present = rows(
+            connection,
+            "SELECT 1 FROM pragma_table_info(?1) WHERE name GLOB 'v*'",
+            [table],
+            |_| Ok(()),
+        )?
+        .len();
+        (present + 1..=width).try_for_each(|number| {
+            connection.execute_batch(&format!("ALTER TABLE {table} ADD v{number}")).or_fault()
+        })?;
+    }
+    let logged = serde_json::to_string(&Logged { definition: layout.definition(), key_only })?;
+    connection.execute("INSERT INTO redotrail_tables (logged) VALUES (?1)", [logged]).or_fault()?;
+    let triggers = Triggers { layout, tab: connection.last_insert_rowid(), key_only };
+    before.map_or(Ok(()), |before| drop_triggers(connection, before))?;
+    let readers = readers(connection)?;
+    let owed = match before {
+        // A capture that has never seen this table is owed the rows that it has by now.
+        None => {
+            readers.iter().any(|reader| !reader.known.contains(&layout.name)).then(|| triggers.copy_rows())
+        }
+        Some(before) if before.has_triggers() && !readers.is_empty() => {
+            triggers.catch_up(before.logged.definition.columns.len())
+        }
+        Some(_) => None,
+    };
+    // SQLite compiles a trigger only with the statement that fires it. Better that ours fails here.
+    let (table, column) = (
+        quote(&layout.name),
+        layout.fields.iter().find(|field| !field.generated).map_or(String::new(), |field| quote(&field.name)),
+    );
+    let probes = [
+        format!("INSERT INTO {table} DEFAULT VALUES"),
+        format!("UPDATE {table} SET {column} = {column}"),
+        format!("DELETE FROM {table}"),
+    ];
+    let compiled = |sql: &&String| connection.prepare(sql).is_ok();
+    let probes: Vec<&String> = probes.iter().filter(compiled).collect();
+    for sql in triggers.statements().iter().chain(&owed) {
+        connection
+            .execute_batch(sql)
+            .or_fault()
+            .with_context(|| format!("cannot make triggers for {}", layout.name))?;
+    }
+    for sql in probes {
+        connection
+            .prepare(sql)
+            .or_fault()
+            .with_context(|| format!("triggers on {} would break its writers", layout.name))?;
+    }
+    Ok(triggers.tab)
+}
+
+/// What a capture must change in the source to be in step with its rules and the schema.
+pub struct Plan {
+    reader: Reader,
+    is_changed: bool,
+    install: Vec<String>,
+    pub notices: Vec<String>,
+}
+
+impl Plan {
+    /// Fails if a wanted table has lost its triggers. Reads only.
+    pub fn make(connection: &Connection, id: &str, wants: impl Fn(&str) -> bool) -> Result<Self> {
+        let before = readers(connection)?
+            .into_iter()
+            .find(|reader| reader.id == id)
+            .context("the capture is not registered")?;
+        let (known, watched) = (table_names(connection)?, watched(connection)?);
+        let wanted: Names = known.iter().filter(|name| wants(name)).cloned().collect();
+        let (mut install, mut notices) = (Vec::new(), Vec::new());
+        for name in &wanted {
+            match watched.iter().find(|watched| watched.name == *name) {
+                Some(watched)
+                    if watched.has_triggers()
+                        && is_current(connection, watched, watched.logged.key_only)? =>
+                {
+                    continue;
+                }
+                Some(watched) => ensure!(
+                    watched.has_triggers() || !before.wanted.contains(name),
+                    "the triggers on {name} are gone, as happens when a table is rebuilt, so its changes were not logged. \
+                     Make the target's copy equal to it, run ADD TRANDATA for it, and START the extract"
+                ),
+                None if before.known.contains(name) => {
+                    notices.push(format!("{name} is new to the rules: its changes are captured from now on."))
+                }
+                None => {}
+            }
+            install.push(name.clone());
+        }
+        let gone = before.wanted.difference(&known);
+        notices.extend(gone.map(|name| {
+            format!(
+                "{name} was dropped or renamed. Schema changes are not replicated: do the same on the target."
+            )
+        }));
+        let is_changed = wanted != before.wanted || known != before.known;
+        Ok(Self { reader: Reader { id: id.to_owned(), wanted, known }, is_changed, install, notices })
+    }
+
+    pub fn for_selection(connection: &Connection, id: &str, selection: &Selection) -> Result<Self> {
+        Self::make(connection, id, |name| selection.takes(&crate::lcr::TableName::new(super::SCHEMA, name)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.is_changed && self.install.is_empty()
+    }
+
+    /// Returns the notices.
+    pub fn carry_out(self, connection: &Connection) -> Result<Vec<String>> {
+        let watched = watched(connection)?;
+        for name in &self.install {
+            install(connection, name, watched.iter().find(|watched| watched.name == *name), None)?;
+        }
+        let Reader { id, wanted, known } = &self.reader;
+        let sql = "UPDATE redotrail_readers SET wanted = ?2, known = ?3 WHERE id = ?1";
+        connection
+            .execute(sql, [id, &serde_json::to_string(wanted)?, &serde_json::to_string(known)?])
+            .or_fault()?;
+        tidy(connection)?;
+        Ok(self.notices)
+    }
+}
+
+/// Removes the triggers that nobody wants, and our tables once nothing is left in them.
+pub fn tidy(connection: &Connection) -> Result<()> {
+    let (readers, tables) = (readers(connection)?, table_names(connection)?);
+    let mut kept = 0;
+    for watched in watched(connection)? {
+        if tables.contains(&watched.name)
+            && (watched.is_trandata || readers.iter().any(|reader| reader.wanted.contains(&watched.name)))
+        {
+            kept += 1;
+            continue;
+        }
+        drop_triggers(connection, &watched)?;
+        connection.execute("DELETE FROM redotrail_watched WHERE name = ?1", [&watched.name]).or_fault()?;
+    }
+    match (readers.is_empty(), kept) {
+        (true, 0) => TABLES.iter().try_for_each(|(name, _)| {
+            connection.execute_batch(&format!("DROP TABLE IF EXISTS {name}")).or_fault()
+        }),
+        (true, _) => connection.execute_batch("DELETE FROM redotrail_changes").or_fault(),
+        (false, _) => Ok(()),
+    }
+}

@@ -1,0 +1,206 @@
+//! What an engine offers as a target.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::{Fault, FaultKind};
+use crate::lcr::{Kind, Row, TableName, Value};
+use crate::rules::{Accepts, Slot, TargetName};
+
+#[derive(Debug, Clone)]
+pub struct TargetTable {
+    /// The engine's own number for the table, good until `Target::forget_tables`.
+    pub handle: usize,
+    pub name: TableName,
+    pub columns: Vec<Slot>,
+    /// The columns by which rows are found; empty if whole rows must be matched.
+    pub key: Vec<usize>,
+    /// The target enforces, row by row, that `key` is unique.
+    pub key_is_unique: bool,
+    /// The columns of all constraints that two rows can collide on before a transaction ends.
+    pub unique_columns: Vec<usize>,
+    /// Columns that an update cannot set, though an insert can.
+    pub fixed_columns: Vec<usize>,
+    /// Triggers or foreign keys will run, so every change must be applied, and in order.
+    pub is_watched: bool,
+}
+
+impl TargetTable {
+    pub fn kind(&self, column: usize) -> Kind {
+        match self.columns[column].accepts {
+            Accepts::Text(kind) => kind,
+            Accepts::Dynamic(_) => Kind::Dynamic,
+        }
+    }
+
+    /// The key's values as one string of bytes, if `row` has them all.
+    pub fn key_of<'a>(&self, row: Row<'a>) -> Option<Cow<'a, [u8]>> {
+        let value = |column: &usize| row.values(self.columns.len()).nth(*column)?.bytes();
+        match &self.key[..] {
+            [] => None,
+            [column] => value(column).map(Cow::Borrowed),
+            columns => {
+                let mut packed = Vec::new();
+                columns.iter().try_for_each(|column| {
+                    value(column).map(|bytes| Value::Bytes(bytes).append_to(&mut packed))
+                })?;
+                Some(Cow::Owned(packed))
+            }
+        }
+    }
+
+    /// Whether `row` has a value, and not NULL, in every key column.
+    pub fn has_key(&self, row: Row<'_>) -> bool {
+        let values = row.values(self.columns.len()).enumerate();
+        let mut known = values.filter(|(column, value)| value.bytes().is_some() && self.key.contains(column));
+        self.key.len().checked_sub(1).is_some_and(|last| known.nth(last).is_some())
+    }
+}
+
+/// A row before and after, in the target's columns and form.
+#[derive(Debug, Clone, Copy)]
+pub struct Images<'a> {
+    pub old: Row<'a>,
+    pub new: Row<'a>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Action {
+    /// Removes the one row that has all the old values.
+    Delete,
+    /// Changes the one row that has all the old values.
+    Update,
+    /// Checks that no row has the key of the old values.
+    CheckVacant,
+    Insert,
+}
+
+/// One action on some rows of one table. The same columns are absent in all of them, and all or
+/// none have a key.
+pub struct Step<'a> {
+    pub table: &'a TargetTable,
+    pub action: Action,
+    pub rows: &'a [Images<'a>],
+    /// No two rows affect each other, so they can go in one statement. Otherwise they go in order.
+    pub is_set: bool,
+}
+
+/// The columns that a step's statement names. Steps of one shape share a prepared statement.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) struct Shape {
+    /// Old values that find the row by index.
+    pub key: Vec<usize>,
+    /// At most one row has those.
+    pub key_is_unique: bool,
+    /// Other old values that the row must have.
+    pub compared: Vec<usize>,
+    /// New values to write. An update leaves out those that no row of the step changes.
+    pub written: Vec<usize>,
+}
+
+impl Shape {
+    pub fn of(table: &TargetTable, action: Action, rows: &[Images<'_>]) -> Self {
+        let columns = table.columns.len();
+        let old = rows.first().map(|row| row.old).unwrap_or_default();
+        let key = if table.has_key(old) { table.key.clone() } else { Vec::new() };
+        let is_compared = |(column, value): &(usize, Value<'_>)| {
+            action != Action::CheckVacant && value.is_present() && !key.contains(column)
+        };
+        let compared =
+            old.values(columns).enumerate().filter(is_compared).map(|(column, _)| column).collect();
+        let mut is_written = vec![false; columns];
+        for row in if action == Action::Update { rows } else { &rows[..rows.len().min(1)] } {
+            for (written, (old, new)) in
+                is_written.iter_mut().zip(row.old.values(columns).zip(row.new.values(columns)))
+            {
+                *written |= new.is_present() && new != old;
+            }
+        }
+        let written = (0..columns).filter(|column| is_written[*column]).collect();
+        Self { key_is_unique: table.key_is_unique && !key.is_empty(), key, compared, written }
+    }
+
+    /// Refills `out` with a row's parameters: key, compared and written values, in that order.
+    pub fn parameters<'a>(&self, columns: usize, row: Images<'a>, out: &mut Vec<Value<'a>>) {
+        out.clear();
+        out.extend(row.old.values(columns).chain(row.new.values(columns)));
+        let written = self.written.iter().map(|column| columns + column);
+        for index in self.key.iter().chain(&self.compared).copied().chain(written) {
+            out.push(out[index]);
+        }
+        out.drain(..2 * columns);
+    }
+}
+
+/// A replicat's demand for its checkpoint row.
+pub struct Claim<'a> {
+    pub name: &'a str,
+    pub key: &'a str,
+    /// Identifies this process.
+    pub owner: &'a str,
+    /// The epoch that this process last held, if it is connecting again.
+    pub held_epoch: Option<i64>,
+}
+
+impl Claim<'_> {
+    /// A process that was replaced must not take the row back.
+    pub(super) fn check_not_replaced(&self, owner: &str, epoch: i64) -> Result<()> {
+        ensure!(owner == self.owner || self.held_epoch.is_none_or(|held| epoch <= held), FENCED);
+        Ok(())
+    }
+}
+
+pub(super) const FENCED: &str = "another process has taken over this replicat's checkpoint in the target, or the \
+    checkpoint was removed; make sure that only one copy of this home is running";
+
+pub struct Claimed {
+    pub epoch: i64,
+    /// What the last commit stored; `None` before the first.
+    pub state: Option<String>,
+}
+
+/// A session that applies changes. A transaction opens with the first write after a commit or
+/// rollback. After an error of kind `Duplicate`, `NoMatch` or `Refused`, roll back before going on,
+/// except after a `NoMatch` from `settle`, which leaves the transaction usable.
+pub trait Target {
+    /// Takes over the checkpoint row with a durable write, which shuts out earlier owners.
+    fn claim(&mut self, claim: &Claim<'_>) -> Result<Claimed>;
+    /// Fails if there is no such table, or if it cannot be written as the settings ask.
+    fn table(&mut self, name: &TargetName) -> Result<Arc<TargetTable>>;
+    /// Makes `table` read the catalog again. Only between transactions.
+    fn forget_tables(&mut self) -> Result<()>;
+    /// May only queue the step, and report its failure from any later call up to `settle`.
+    fn execute(&mut self, step: &Step<'_>) -> Result<()>;
+    /// Empties tables, or just the named partition of each.
+    fn truncate(&mut self, tables: &[(&TargetTable, Option<&TableName>)]) -> Result<()>;
+    fn settle(&mut self) -> Result<()>;
+    /// A row that has the key of `like`.
+    fn fetch(&mut self, table: &TargetTable, like: Row<'_>) -> Result<Option<Vec<u8>>>;
+    /// Deletes the row that has all the values of `old` and returns it, with every stored column.
+    fn take(&mut self, table: &TargetTable, old: Row<'_>) -> Result<Option<Vec<u8>>>;
+    /// Commits together with the checkpoint, if this session still owns it. Returns whether the
+    /// commit is durable, as it always is when `durable` is asked for.
+    fn commit(&mut self, position: &str, state: &str, durable: bool) -> Result<bool>;
+    fn rollback(&mut self) -> Result<()>;
+    /// Fails if the database can no longer be reached. Only between transactions.
+    fn probe(&mut self) -> Result<()>;
+}
+
+/// The error for a MAP whose target is not there.
+pub(super) fn no_such_table(name: &TargetName, default_schema: &str) -> anyhow::Error {
+    anyhow::anyhow!(
+        "the target has no table {}. Create it, or leave its source out with MAPEXCLUDE; then START the replicat",
+        name.spelled(default_schema)
+    )
+}
+
+/// The error for a truncated partition that the target cannot tell from the table's other rows.
+pub(super) fn no_such_partition(table: &TableName, partition: &TableName) -> anyhow::Error {
+    let message = format!(
+        "the source truncated the partition {partition}, but the target's {table} has no partition of that name. \
+         Delete its rows on the target, and START the replicat with IGNORETRUNCATES until it has passed this point"
+    );
+    Fault::error(FaultKind::Refused, message)
+}

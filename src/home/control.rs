@@ -1,0 +1,128 @@
+//! Requests to a running process: one JSON line each way on its Unix socket in `dirpcs`.
+
+use std::fs::{self, File, Permissions};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::Progress;
+use super::{GroupName, Home, Program, store};
+use crate::lcr::Time;
+
+const MAX_REQUEST_BYTES: u64 = 4096;
+const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum GroupRequest {
+    /// Answered with a `Status`.
+    Status,
+    /// Answered with a `metrics::Report`.
+    Stats {
+        reset: bool,
+    },
+    Report,
+    Rollover,
+    Suspend(bool),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ManagerRequest {
+    /// Answered once the group is running or has failed.
+    Start(GroupName),
+    /// Answered with whether AUTORESTART will start this abended group again.
+    WillRestart(GroupName),
+    Refresh,
+    /// Stops the manager alone.
+    Stop,
+}
+
+/// What a running group is doing now. Its progress may not be durable yet.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub started: bool,
+    pub progress: Progress,
+    /// The lag of the last transaction; `None` before the first.
+    pub last_record_lag_ms: Option<u64>,
+    pub at_end: bool,
+    pub suspended: bool,
+    pub waiting: Option<Waiting>,
+    /// Labelled facts from the engine, such as a slot's positions.
+    pub details: Vec<(String, String)>,
+}
+
+/// A lost connection that is being retried.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Waiting {
+    pub since: Time,
+    pub attempts: u32,
+    pub next_attempt: Time,
+    pub cause: String,
+}
+
+/// A socket's path is limited to about 100 bytes, so it is reached through an open folder.
+fn with_socket_path<T>(home: &Home, program: &Program, act: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let folder = File::open(home.path("dirpcs"))?;
+    act(&format!("/proc/self/fd/{}/{}.sock", folder.as_raw_fd(), program.name()))
+}
+
+/// Answers requests on other threads for the rest of the process, which holds the program's lock.
+pub fn serve<R: DeserializeOwned>(
+    home: &Home,
+    program: &Program,
+    answer: impl Fn(R) -> Result<serde_json::Value> + Send + Sync + 'static,
+) -> Result<()> {
+    let listener = with_socket_path(home, program, |path| {
+        store::remove(path.as_ref())?;
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o660))?;
+        Ok(listener)
+    })
+    .with_context(|| format!("cannot listen in {}", home.path("dirpcs").display()))?;
+    let answer = Arc::new(answer);
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let answer = answer.clone();
+            // A client that goes away or talks nonsense concerns nobody else.
+            std::thread::spawn(move || drop(converse(&stream, &*answer)));
+        }
+    });
+    Ok(())
+}
+
+fn converse<R: DeserializeOwned>(
+    mut stream: &UnixStream,
+    answer: &impl Fn(R) -> Result<serde_json::Value>,
+) -> Result<()> {
+    stream.set_read_timeout(Some(CLIENT_PATIENCE))?;
+    stream.set_write_timeout(Some(CLIENT_PATIENCE))?;
+    let mut line = String::new();
+    BufReader::new(stream.take(MAX_REQUEST_BYTES)).read_line(&mut line)?;
+    let reply = serde_json::from_str(&line).map_err(anyhow::Error::from).and_then(answer);
+    let reply = serde_json::to_string(&reply.map_err(|error| format!("{error:#}")))?;
+    Ok(stream.write_all(format!("{reply}\n").as_bytes())?)
+}
+
+pub fn ask<T: DeserializeOwned>(
+    home: &Home,
+    program: &Program,
+    request: &impl Serialize,
+    timeout: Duration,
+) -> Result<T> {
+    let reply: Result<T, String> = with_socket_path(home, program, |path| {
+        let mut stream = UnixStream::connect(path)?;
+        stream.set_read_timeout(Some(timeout))?;
+        stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
+        let mut line = String::new();
+        BufReader::new(stream).read_line(&mut line)?;
+        Ok(serde_json::from_str(&line)?)
+    })
+    .with_context(|| format!("{program} does not answer"))?;
+    reply.map_err(|message| anyhow!(message))
+}

@@ -1,0 +1,116 @@
+//! `ggserr.log`, which all processes of a home append to, and each process's report.
+//!
+//! A log that cannot be written does not stop replication, so errors here are dropped.
+
+use std::fmt::Display;
+use std::fs::{self, File, OpenOptions};
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+
+use super::{Home, Program, ProgramKind, text};
+use crate::lcr::Time;
+
+const OLD_REPORTS_KEPT: u32 = 10;
+
+#[derive(Clone, Copy)]
+pub struct Code {
+    pub severity: &'static str,
+    pub number: u32,
+    pub meaning: &'static str,
+}
+
+macro_rules! codes {
+    ($($name:ident = $severity:ident $number:literal $meaning:literal,)*) => {
+        $(pub const $name: Code = Code { severity: stringify!($severity), number: $number, meaning: $meaning };)*
+        pub const CODES: &[Code] = &[$($name),*];
+    };
+}
+
+codes! {
+    COMMAND = INFO 100 "A shell command that changes something was run.",
+    STARTED = INFO 101 "A process started.",
+    STOPPED = INFO 102 "A process stopped normally.",
+    NOTICE = INFO 103 "A parameter has no effect, or capture was set up for a table.",
+    MANAGER_ACTED = INFO 104 "The manager started or adopted a group, or reread its parameters.",
+    PURGED = INFO 105 "A trail file was purged.",
+    RECONNECTED = INFO 106 "A lost connection is back.",
+    RETRYING = WARNING 200 "A connection was lost or a database is busy; the group tries again.",
+    ATTENTION = WARNING 201 "Something is not replicated as you may expect.",
+    HOUSEKEEPING_FAILED = WARNING 202 "Purging or supervision failed; it is tried again.",
+    FAILED = ERROR 300 "The cause of an abend.",
+    ABENDED = ERROR 301 "A process ended abnormally.",
+    GAVE_UP = ERROR 302 "AUTORESTART has used up its retries.",
+}
+
+struct Log {
+    error_log: PathBuf,
+    origin: String,
+    report: File,
+    to_stdout: bool,
+}
+
+static LOG: OnceLock<Log> = OnceLock::new();
+
+/// Makes this process log as `program`, in a fresh report. The caller holds the program's lock.
+pub fn open(home: &Home, program: &Program, to_stdout: bool) -> Result<()> {
+    home.folder("dirrpt")?;
+    let path = home.report_file(program.name());
+    // The dot keeps the old reports of EXT apart from the report of EXT1.
+    let old = |age: u32| home.report_file(&format!("{}.{age}", program.name()));
+    for age in (0..OLD_REPORTS_KEPT).rev() {
+        let _ = fs::rename(age.checked_sub(1).map_or(path.clone(), old), old(age));
+    }
+    let report = OpenOptions::new().append(true).create(true).open(&path);
+    let role = match program.kind {
+        ProgramKind::Manager => "Manager",
+        ProgramKind::Extract => "Capture",
+        ProgramKind::Replicat => "Delivery",
+    };
+    let _ = LOG.set(Log {
+        error_log: home.error_log(),
+        origin: format!("{role}, {}.prm", program.name().to_lowercase()),
+        report: report.with_context(|| format!("cannot write {}", path.display()))?,
+        to_stdout,
+    });
+    let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
+    self::report(format!("redotrail {version}: {program}, process {pid}, {}\n", Time::now().local("%F %T")));
+    Ok(())
+}
+
+/// Writes to the report alone.
+pub fn report(text: impl Display) {
+    if let Some(log) = LOG.get() {
+        let _ = (&log.report).write_all(format!("{text}\n").as_bytes());
+    }
+}
+
+/// Writes one line to `ggserr.log` and the report.
+pub fn event(code: Code, message: impl Display) {
+    let Some(log) = LOG.get() else { return };
+    let line = append(&log.error_log, &log.origin, code, &message.to_string());
+    let _ = (&log.report).write_all(line.as_bytes());
+    if log.to_stdout {
+        let _ = std::io::stdout().write_all(line.as_bytes());
+    }
+}
+
+/// Records a shell command, whose passwords the caller has masked.
+pub fn command(home: &Home, line: &str) {
+    append(&home.error_log(), "Shell", COMMAND, line);
+}
+
+/// The file is opened for each line, so that it can be rotated at any time.
+fn append(path: &std::path::Path, origin: &str, code: Code, message: &str) -> String {
+    let Code { severity, number, .. } = code;
+    let (now, message) = (Time::now().local("%F %T"), text::one_line(message));
+    let line = format!("{now}  {severity:<7} RDT-{number:05}  redotrail {origin}:  {message}\n");
+    let _ = OpenOptions::new()
+        .append(true)
+        .create(true)
+        .open(path)
+        .and_then(|mut file| file.write_all(line.as_bytes()));
+    line
+}

@@ -1,0 +1,161 @@
+//! The groups of a home and their trails, as ADD, ALTER and DELETE left them.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use super::{GroupName, Home, Program, ProgramKind, store};
+use crate::lcr::{Mark, Position, Time};
+use crate::trail::{Location, Source};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Registry {
+    /// What each extract's objects are called on its source. Saved before any is made, so that
+    /// an interrupted ADD leaves nothing there that UNREGISTER cannot find.
+    #[serde(default)]
+    pub registered: BTreeMap<GroupName, String>,
+    #[serde(default)]
+    pub groups: Vec<Group>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Group {
+    pub name: GroupName,
+    pub added: Time,
+    /// A parameter file other than the usual one.
+    pub params: Option<String>,
+    pub description: Option<String>,
+    #[serde(flatten)]
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Extract(Extract),
+    Replicat(Replicat),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Extract {
+    pub capture: Registration,
+    /// The size of each trail's files in megabytes, by trail name.
+    pub trails: BTreeMap<String, u64>,
+    /// ETROLLOVER was asked for: the next start goes on past a damaged trail file.
+    pub rollover: bool,
+}
+
+/// What an extract holds on its source, and where its capture began.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Registration {
+    pub id: String,
+    pub source: Source,
+    pub start: Mark,
+    /// The engine's own description of what it set up, by which it notices tampering.
+    pub seal: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Replicat {
+    pub trail: String,
+    /// Tells this group's checkpoint in the target from that of a namesake in another home.
+    pub key: String,
+    /// Rises when the group is repositioned, which voids the checkpoints made before.
+    pub generation: u32,
+    pub start: Location,
+    /// Changes up to this position are passed over.
+    pub after: Option<Position>,
+    /// Transactions committed before this time are passed over.
+    pub begin: Option<Time>,
+}
+
+impl Group {
+    pub fn program(&self) -> Program {
+        let kind = match self.role {
+            Role::Extract(_) => ProgramKind::Extract,
+            Role::Replicat(_) => ProgramKind::Replicat,
+        };
+        Program::group(kind, &self.name)
+    }
+
+    pub fn parameter_file(&self, home: &Home) -> PathBuf {
+        match &self.params {
+            Some(path) => home.path(path),
+            None => home.parameter_file(self.name.as_str()),
+        }
+    }
+
+    pub fn extract(&self) -> Option<&Extract> {
+        match &self.role {
+            Role::Extract(extract) => Some(extract),
+            Role::Replicat(_) => None,
+        }
+    }
+
+    pub fn replicat(&self) -> Option<&Replicat> {
+        match &self.role {
+            Role::Extract(_) => None,
+            Role::Replicat(replicat) => Some(replicat),
+        }
+    }
+}
+
+impl Registry {
+    fn path(home: &Home) -> PathBuf {
+        home.path("dirchk/groups.toml")
+    }
+
+    pub fn load(home: &Home) -> Result<Self> {
+        Ok(store::load(&Self::path(home))?.unwrap_or_default())
+    }
+
+    /// While this is held the registry does not change and no trail file is purged.
+    pub fn lock(home: &Home) -> Result<File> {
+        store::lock(&home.folder("dirchk")?)
+    }
+
+    /// Saves the change, unless it fails.
+    pub fn edit<T>(home: &Home, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let _lock = Self::lock(home)?;
+        let mut registry = Self::load(home)?;
+        let result = change(&mut registry)?;
+        registry.groups.sort_by_key(|group| (group.program().kind, group.name.clone()));
+        store::save(&Self::path(home), &registry, store::READABLE)?;
+        Ok(result)
+    }
+
+    pub fn find(&self, name: &GroupName) -> Option<&Group> {
+        self.groups.iter().find(|group| group.name == *name)
+    }
+
+    pub fn group(&self, name: &GroupName) -> Result<&Group> {
+        self.find(name).ok_or_else(|| no_such_group(name))
+    }
+
+    pub fn group_mut(&mut self, name: &GroupName) -> Result<&mut Group> {
+        self.groups.iter_mut().find(|group| group.name == *name).ok_or_else(|| no_such_group(name))
+    }
+
+    pub fn extract_mut(&mut self, name: &GroupName) -> Result<&mut Extract> {
+        match &mut self.group_mut(name)?.role {
+            Role::Extract(extract) => Ok(extract),
+            Role::Replicat(_) => Err(anyhow!("{name} is a replicat, not an extract")),
+        }
+    }
+
+    pub fn writer_of(&self, trail: &str) -> Option<(&Group, &Extract)> {
+        let mut extracts = self.groups.iter().filter_map(|group| Some((group, group.extract()?)));
+        extracts.find(|(_, extract)| extract.trails.contains_key(trail))
+    }
+
+    pub fn replicats(&self) -> impl Iterator<Item = (&Group, &Replicat)> {
+        self.groups.iter().filter_map(|group| Some((group, group.replicat()?)))
+    }
+}
+
+fn no_such_group(name: &GroupName) -> anyhow::Error {
+    anyhow!("group {name} does not exist; INFO ALL lists the groups")
+}

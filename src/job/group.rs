@@ -1,0 +1,157 @@
+//! One run of a group: its settings, its live status and its checkpoint file.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::{Launch, Life};
+use crate::engine::Database;
+use crate::home::checkpoint::{Checkpoint, Progress, Run};
+use crate::home::control::{self, GroupRequest, Status};
+use crate::home::registry::{Group, Registry};
+use crate::home::{GroupName, Home, ProgramKind, log, process};
+use crate::lcr::Time;
+use crate::metrics::{Counts, Flow, Layout, Statistics};
+use crate::params::{self, Settings};
+
+const DEFAULT_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What the threads that answer the shell share with the group's own.
+struct Shared {
+    status: Mutex<Status>,
+    statistics: Mutex<Statistics>,
+    wants_rollover: AtomicBool,
+}
+
+pub struct Job<'a> {
+    pub home: &'a Home,
+    pub life: &'a Life,
+    pub(super) launch: &'a Launch,
+    pub group: Group,
+    pub settings: Settings,
+    pub database: Database,
+    checkpoint: &'a Mutex<Checkpoint>,
+    shared: Arc<Shared>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `work` as the group that `launch` names, and records how it ended.
+pub fn run(home: &Home, launch: &Launch, work: fn(&Job<'_>) -> Result<()>) -> Result<()> {
+    let program = &launch.program;
+    launch.live(home, |life| {
+        let name = GroupName::try_from(program.name().to_owned()).map_err(anyhow::Error::msg)?;
+        let group = Registry::load(home)?.group(&name)?.clone();
+        ensure!(group.program() == *program, "{name} was not added as {}", program.kind.keyword());
+        if !launch.is_unattended {
+            process::release(home, program)?;
+        } else if process::is_held(home, program) {
+            return Ok(());
+        }
+        let mut checkpoint = Checkpoint::load(home, program)?;
+        (checkpoint.run, checkpoint.error, checkpoint.started) = (Run::Started, None, Some(Time::now()));
+        checkpoint.startup = checkpoint.current.clone();
+        checkpoint.save(home, program)?;
+
+        let checkpoint = Mutex::new(checkpoint);
+        let outcome = Job::new(home, life, launch, group, &checkpoint).and_then(|job| {
+            let outcome = work(&job);
+            job.shared.report_statistics();
+            outcome
+        });
+        let mut checkpoint = lock(&checkpoint);
+        checkpoint.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        checkpoint.run = if outcome.is_ok() { Run::Stopped } else { Run::Failed };
+        outcome.and(checkpoint.save(home, program))
+    })
+}
+
+impl<'a> Job<'a> {
+    fn new(
+        home: &'a Home,
+        life: &'a Life,
+        launch: &'a Launch,
+        group: Group,
+        checkpoint: &'a Mutex<Checkpoint>,
+    ) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            status: Mutex::new(Status { progress: lock(checkpoint).current.clone(), ..Status::default() }),
+            statistics: Mutex::new(Statistics::new(Time::now())),
+            wants_rollover: AtomicBool::new(false),
+        });
+        let (answering, kind) = (shared.clone(), launch.program.kind);
+        control::serve(home, &launch.program, move |request| answering.answer(request, kind))?;
+
+        let settings = params::load_for(&launch.parameter_file, &launch.program)?;
+        log::report(&settings.echo);
+        settings.notices.iter().for_each(|notice| log::event(log::NOTICE, notice));
+        let database = Database::new(home, settings.login.resolve(home)?)?.stopped_by(life.stop.clone());
+        Ok(Self { home, life, launch, group, settings, database, checkpoint, shared })
+    }
+
+    pub fn status(&self) -> MutexGuard<'_, Status> {
+        lock(&self.shared.status)
+    }
+
+    pub fn count(&self, flow: &Flow, counts: Counts) {
+        lock(&self.shared.statistics).add(flow, counts, Time::now());
+    }
+
+    pub fn take_rollover_request(&self) -> bool {
+        self.shared.wants_rollover.swap(false, Ordering::Relaxed)
+    }
+
+    /// What the checkpoint file says.
+    pub fn durable_progress(&self) -> Progress {
+        lock(self.checkpoint).current.clone()
+    }
+
+    /// Writes the checkpoint file if it has moved, or has not been confirmed for a while.
+    pub fn save_progress(&self, progress: Progress) -> Result<()> {
+        let is_waiting = self.status().waiting.is_some();
+        let mut checkpoint = lock(self.checkpoint);
+        let interval = self.settings.checkpoint_interval.unwrap_or(DEFAULT_CHECKPOINT_INTERVAL);
+        let is_fresh = checkpoint
+            .updated
+            .is_some_and(|updated| updated.elapsed() < interval && Some(updated) >= checkpoint.started);
+        let has_moved =
+            (&checkpoint.current.mark, &checkpoint.current.trails) != (&progress.mark, &progress.trails);
+        if !has_moved && (is_fresh || is_waiting) {
+            return Ok(());
+        }
+        (checkpoint.current, checkpoint.updated) = (progress, Some(Time::now()));
+        checkpoint.save(self.home, &self.launch.program)
+    }
+}
+
+impl Shared {
+    fn answer(&self, request: GroupRequest, kind: ProgramKind) -> Result<serde_json::Value> {
+        match request {
+            GroupRequest::Status => return Ok(json!(*lock(&self.status))),
+            GroupRequest::Stats { reset } => {
+                let mut statistics = lock(&self.statistics);
+                if reset {
+                    statistics.reset_latest(Time::now());
+                }
+                return Ok(json!(statistics.report(Time::now())));
+            }
+            GroupRequest::Report => self.report_statistics(),
+            GroupRequest::Rollover => {
+                ensure!(kind == ProgramKind::Extract, "only an extract has a trail to roll over");
+                self.wants_rollover.store(true, Ordering::Relaxed);
+            }
+            GroupRequest::Suspend(wanted) => lock(&self.status).suspended = wanted,
+        }
+        Ok(json!(null))
+    }
+
+    fn report_statistics(&self) {
+        let report = lock(&self.statistics).report(Time::now());
+        log::report(format_args!("\n{}", Layout::ALL.render(&report)));
+    }
+}

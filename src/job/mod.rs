@@ -1,0 +1,9 @@
+//! What every long-running process has in common: being started, answering the shell, retrying
+//! lost connections, and recording how it ended.
+
+mod group;
+mod launch;
+mod retry;
+
+pub use group::{Job, run};
+pub use launch::{Launch, Life};

@@ -1,0 +1,83 @@
+//! Logical change records: what every source yields and every target takes.
+//!
+//! Records borrow from the buffer they were decoded from, so reading one allocates nothing.
+
+pub mod dynamic;
+mod position;
+mod row;
+mod table;
+mod time;
+pub(crate) mod varint;
+
+use std::sync::Arc;
+
+pub use position::{Mark, Position};
+pub use row::{Row, Value, Values};
+pub use table::{Column, Definition, Kind, Table, TableName};
+pub use time::Time;
+
+/// One record of a change stream. A transaction is a `Begin`, its changes and a `Commit`.
+#[derive(Debug, Clone, Copy)]
+pub enum Lcr<'a> {
+    Begin(Transaction),
+    Change(Change<'a>),
+    /// Ends a transaction. `token` is what the source needs to resume after it.
+    Commit {
+        position: Position,
+        token: &'a [u8],
+    },
+    /// Says, between transactions, that the source has nothing more before `position`.
+    Idle {
+        position: Position,
+        token: &'a [u8],
+        time: Time,
+    },
+}
+
+/// What the source knows about a transaction as a whole.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub struct Transaction {
+    pub id: u64,
+    pub commit_time: Time,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+}
+
+impl Op {
+    pub fn name(self) -> &'static str {
+        match self {
+            Op::Insert => "insert",
+            Op::Update => "update",
+            Op::Delete => "delete",
+            Op::Truncate => "truncate",
+        }
+    }
+}
+
+/// A change to one row, or the truncation of a table. A row that `op` does not have is empty.
+#[derive(Debug, Clone, Copy)]
+pub struct Change<'a> {
+    pub position: Position,
+    pub op: Op,
+    pub table: &'a Arc<Table>,
+    pub old: Row<'a>,
+    pub new: Row<'a>,
+}
+
+impl Change<'_> {
+    /// Tells this change from another that a restored source put at the same position.
+    pub fn fingerprint(&self) -> u32 {
+        let mut hash = crc32fast::Hasher::new();
+        hash.update(self.op.name().as_bytes());
+        hash.update(self.table.name.table.as_bytes());
+        hash.update(self.old.as_bytes());
+        hash.update(self.new.as_bytes());
+        hash.finalize()
+    }
+}

@@ -1,0 +1,36 @@
+//! redotrail keeps databases in step. It is used as a program; `README.md` and `man/` describe it.
+//!
+//! The library's public part is [`lcr`], the change record. Each module below imports only from
+//! those listed after it.
+
+mod cli;
+
+mod shell;
+
+mod setup;
+
+mod manager;
+
+mod extract;
+mod replicat;
+
+mod job;
+
+mod apply;
+
+mod engine;
+
+mod rules;
+
+mod params;
+
+mod home;
+
+mod trail;
+
+mod metrics;
+
+pub mod lcr;
+
+#[doc(hidden)]
+pub use cli::main;

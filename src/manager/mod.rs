@@ -1,0 +1,141 @@
+//! The manager: starts groups, restarts those that abend, and purges trails.
+//!
+//! It keeps nothing that matters. Who runs is known from locks and how a run ended from
+//! checkpoint files, so a new manager simply takes over the groups of a killed one.
+
+mod purge;
+mod supervisor;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::home::control::{self, ManagerRequest};
+use crate::home::registry::Registry;
+use crate::home::{Home, Program, ProgramKind, log, process};
+use crate::job::Launch;
+use crate::params::{self, Settings};
+use supervisor::Supervisor;
+
+const TICK: Duration = Duration::from_millis(50);
+const SUPERVISION_INTERVAL: Duration = Duration::from_millis(250);
+const PURGE_INTERVAL: Duration = Duration::from_secs(2);
+const STOP_PATIENCE: Duration = Duration::from_secs(60);
+
+/// STOP MANAGER leaves the groups running. A signal stops them too, as systemd and containers expect.
+pub fn run(home: &Home, launch: &Launch) -> Result<()> {
+    launch.live(home, |life| {
+        let supervisor = Arc::new(Supervisor::new(home.clone(), load_settings(&launch.parameter_file)?));
+        let told_to_stop = Arc::new(AtomicBool::new(false));
+        serve(home, launch, supervisor.clone(), told_to_stop.clone())?;
+        log::event(log::STARTED, "MANAGER started.");
+        supervisor.take_over()?;
+        life.ready();
+
+        let mut chores = [Chore::every(SUPERVISION_INTERVAL), Chore::every(PURGE_INTERVAL)];
+        while !life.must_stop() {
+            if told_to_stop.load(Ordering::Relaxed) {
+                return Ok(());
+            }
+            chores[0].run_if_due(|| supervisor.supervise());
+            chores[1].run_if_due(|| purge::purge(home, &supervisor.settings().purges));
+            std::thread::sleep(TICK);
+        }
+        supervisor.await_launches();
+        stop_groups(home)
+    })
+}
+
+pub fn start(home: &Home) -> Result<()> {
+    let program = Program::manager();
+    Launch {
+        parameter_file: home.parameter_file(program.name()),
+        program,
+        is_detached: true,
+        is_unattended: false,
+    }
+    .spawn(home)
+}
+
+/// Asks the running manager, or says how to get one.
+pub fn ask<T: serde::de::DeserializeOwned>(home: &Home, request: &ManagerRequest) -> Result<T> {
+    ensure!(
+        process::running(home, &Program::manager())?.is_some(),
+        "the manager is not currently running; run START MANAGER"
+    );
+    let patience = Duration::from_secs(if matches!(request, ManagerRequest::Start(_)) { 300 } else { 10 });
+    control::ask(home, &Program::manager(), request, patience)
+}
+
+/// A manager needs no parameter file.
+fn load_settings(path: &Path) -> Result<Arc<Settings>> {
+    let settings =
+        if path.exists() { params::load(path, ProgramKind::Manager)? } else { Settings::default() };
+    log::report(&settings.echo);
+    settings.notices.iter().for_each(|notice| log::event(log::NOTICE, notice));
+    Ok(Arc::new(settings))
+}
+
+fn serve(
+    home: &Home,
+    launch: &Launch,
+    supervisor: Arc<Supervisor>,
+    told_to_stop: Arc<AtomicBool>,
+) -> Result<()> {
+    let parameter_file = launch.parameter_file.clone();
+    control::serve(home, &launch.program, move |request| {
+        match request {
+            ManagerRequest::Start(name) => supervisor.start(&name)?,
+            ManagerRequest::WillRestart(name) => return Ok(json!(supervisor.will_restart(&name)?)),
+            ManagerRequest::Refresh => {
+                supervisor.replace_settings(load_settings(&parameter_file)?);
+                log::event(log::MANAGER_ACTED, "Parameters read again.");
+            }
+            ManagerRequest::Stop => told_to_stop.store(true, Ordering::Relaxed),
+        }
+        Ok(json!(null))
+    })
+}
+
+fn stop_groups(home: &Home) -> Result<()> {
+    let mut stopping = Vec::new();
+    for group in Registry::load(home)?.groups {
+        stopping
+            .extend(process::signal(home, &group.program(), Signal::TERM)?.map(|pid| (group.program(), pid)));
+    }
+    for (program, pid) in stopping {
+        ensure!(process::await_exit(home, &program, pid, STOP_PATIENCE)?, "{program} did not stop; KILL it");
+    }
+    Ok(())
+}
+
+/// Recurring work whose failure must not end the manager, nor fill the log.
+struct Chore {
+    interval: Duration,
+    last_run: Option<Instant>,
+    last_failure: Option<String>,
+}
+
+impl Chore {
+    fn every(interval: Duration) -> Self {
+        Self { interval, last_run: None, last_failure: None }
+    }
+
+    fn run_if_due(&mut self, work: impl FnOnce() -> Result<()>) {
+        if self.last_run.is_some_and(|last| last.elapsed() < self.interval) {
+            return;
+        }
+        self.last_run = Some(Instant::now());
+        let failure = work().err().map(|error| format!("{error:#}"));
+        if let Some(failure) = failure.as_ref().filter(|failure| self.last_failure.as_ref() != Some(failure))
+        {
+            log::event(log::HOUSEKEEPING_FAILED, failure);
+        }
+        self.last_failure = failure;
+    }
+}

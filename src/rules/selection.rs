@@ -1,0 +1,107 @@
+//! Matches table names against TABLE and MAP statements. Callers do so once for each table.
+
+use crate::lcr::TableName;
+use crate::params::{Identifier, NamePattern, Rule, Wildcard};
+
+/// A name pattern whose schema is known.
+#[derive(Debug, Clone)]
+pub struct Pattern {
+    pub schema: Wildcard,
+    pub table: Wildcard,
+}
+
+impl Pattern {
+    pub fn new(name: &NamePattern, default_schema: &str) -> Self {
+        let schema = name.schema.clone().unwrap_or_else(|| Wildcard::exact(default_schema));
+        Self { schema, table: name.table.clone() }
+    }
+
+    pub fn matches(&self, name: &TableName) -> bool {
+        self.table.matches(&name.table) && self.schema.matches(&name.schema)
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Selection {
+    pub rules: Vec<(Pattern, Rule)>,
+    pub excludes: Vec<Pattern>,
+}
+
+impl Selection {
+    pub fn new(rules: &[Rule], excludes: &[NamePattern], default_schema: &str) -> Self {
+        Self {
+            rules: rules
+                .iter()
+                .map(|rule| (Pattern::new(&rule.source, default_schema), rule.clone()))
+                .collect(),
+            excludes: excludes.iter().map(|name| Pattern::new(name, default_schema)).collect(),
+        }
+    }
+
+    /// Takes exactly these tables.
+    pub fn of_tables(tables: impl Iterator<Item = TableName>) -> Self {
+        let rule = |name: TableName| {
+            Rule::of(NamePattern {
+                schema: Some(Wildcard::exact(&name.schema)),
+                table: Wildcard::exact(&name.table),
+            })
+        };
+        Self::new(&tables.map(rule).collect::<Vec<_>>(), &[], "")
+    }
+
+    /// The rules that take a table, those that name it before those that match by wildcard.
+    pub fn rules_for(&self, name: &TableName) -> Vec<&Rule> {
+        if self.excludes.iter().any(|pattern| pattern.matches(name)) {
+            return Vec::new();
+        }
+        let matching = self.rules.iter().filter(|(pattern, _)| pattern.matches(name));
+        let mut rules: Vec<&Rule> = matching.map(|(_, rule)| rule).collect();
+        rules.sort_by_key(|rule| rule.source.is_wild());
+        rules
+    }
+
+    pub fn takes(&self, name: &TableName) -> bool {
+        !self.rules_for(name).is_empty()
+    }
+
+    /// The names in rules that match none of `tables`.
+    pub fn unmatched<'a>(&'a self, tables: &'a [TableName]) -> impl Iterator<Item = &'a NamePattern> {
+        let idle = self.rules.iter().filter(|(pattern, _)| !tables.iter().any(|name| pattern.matches(name)));
+        idle.map(|(_, rule)| &rule.source)
+    }
+}
+
+/// A table to look for on the target.
+#[derive(Debug, Clone)]
+pub struct TargetName {
+    /// `None` is the connection's default schema.
+    pub schema: Option<Identifier>,
+    pub table: Identifier,
+}
+
+impl TargetName {
+    /// Where `rule` sends the rows of `source`.
+    pub fn of(rule: &Rule, source: &TableName) -> Self {
+        let target = rule.target.as_ref().unwrap_or(&rule.source);
+        Self {
+            schema: target.schema.as_ref().map(|schema| schema.fill(&source.schema)),
+            table: target.table.fill(&source.table),
+        }
+    }
+
+    /// The one of `tables` that is meant, preferring the same spelling.
+    pub fn find<'a>(&self, tables: &'a [TableName], default_schema: &str) -> Option<&'a TableName> {
+        let schema =
+            self.schema.clone().unwrap_or(Identifier { text: default_schema.to_owned(), exact: true });
+        let same_spelling = tables.iter().any(|name| name.schema == schema.text);
+        let in_schema = |name: &&TableName| {
+            if same_spelling { name.schema == schema.text } else { schema.matches(&name.schema) }
+        };
+        let candidates: Vec<&TableName> = tables.iter().filter(in_schema).collect();
+        self.table.find(candidates.iter().map(|name| name.table.as_str())).map(|index| candidates[index])
+    }
+
+    pub fn spelled(&self, default_schema: &str) -> TableName {
+        TableName::new(self.schema.as_ref().map_or(default_schema, |schema| &schema.text), &self.table.text)
+    }
+}

@@ -1,0 +1,208 @@
+//! Adds, repositions and deletes extracts, with what they hold on their sources.
+//!
+//! Each function returns notices for the user.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{NewGroup, Reached, check_name_is_free, forget, lock_stopped, reach, reach_somehow};
+use crate::engine::Database;
+use crate::home::checkpoint::Checkpoint;
+use crate::home::registry::{Extract, Group, Registration, Registry, Role};
+use crate::home::{GroupName, Home, Program, ProgramKind, random_id};
+use crate::lcr::Time;
+use crate::rules::Selection;
+
+const FIRST_EPOCH: u16 = 1;
+
+fn program(name: &GroupName) -> Program {
+    Program::group(ProgramKind::Extract, name)
+}
+
+/// Makes the source hold changes from now on, dropping whatever it held for this group before.
+fn hold_from_now(
+    home: &Home,
+    name: &GroupName,
+    reached: Reached,
+    epoch: u16,
+) -> Result<(Registration, Vec<String>)> {
+    let Reached { mut catalog, settings } = reached;
+    let fresh = format!("{}_{}", name.as_str().to_lowercase(), random_id()?);
+    let id = Registry::edit(home, |registry| {
+        Ok(registry.registered.entry(name.clone()).or_insert(fresh.clone()).clone())
+    })?;
+    let selection = settings
+        .map(|settings| Selection::new(&settings.rules, &settings.excludes, &catalog.default_schema()));
+    catalog.unregister(&id)?;
+    let registration = catalog.register(&id, epoch, selection.as_ref()).inspect_err(|_| {
+        // If this fails too, the id stays on record for the next try, or for UNREGISTER.
+        if catalog.unregister(&id).is_ok() && id == fresh {
+            let _ = Registry::edit(home, |registry| Ok(registry.registered.remove(name)));
+        }
+    })?;
+    let mut notices = catalog.take_notices();
+    match &selection {
+        Some(selection) => notices.extend(crate::engine::gaps(selection, &catalog.tables()?)),
+        None => notices.push(format!("{name} has no parameter file yet. Until it starts, changes are held for the tables that INFO TRANDATA shows as logged.")),
+    }
+    Ok((registration, notices))
+}
+
+pub fn register(home: &Home, name: &GroupName, login: Option<&Database>) -> Result<Vec<String>> {
+    let registry = Registry::load(home)?;
+    if let Some(group) = registry.find(name) {
+        ensure!(group.extract().is_some(), "{name} is a replicat, not an extract");
+        ensure!(
+            registry.registered.contains_key(name),
+            "{name} was unregistered; run ALTER EXTRACT {name}, BEGIN NOW to capture again"
+        );
+        return Ok(vec![format!("{name} was registered when it was added.")]);
+    }
+    let _lock = lock_stopped(home, &program(name))?;
+    Ok(hold_from_now(home, name, reach(home, &program(name), None, login)?, FIRST_EPOCH)?.1)
+}
+
+pub fn add(home: &Home, new: NewGroup, login: Option<&Database>) -> Result<Vec<String>> {
+    let NewGroup { name, params, description } = new;
+    check_name_is_free(&Registry::load(home)?, &name)?;
+    let _lock = lock_stopped(home, &program(&name))?;
+    check_name_is_free(&Registry::load(home)?, &name)?;
+    let (capture, notices) =
+        hold_from_now(home, &name, reach(home, &program(&name), params.as_deref(), login)?, FIRST_EPOCH)?;
+    Checkpoint::delete(home, &program(&name))?;
+    let role = Role::Extract(Extract { capture, trails: Default::default(), rollover: false });
+    Registry::edit(home, |registry| {
+        check_name_is_free(registry, &name)?;
+        registry.groups.push(Group { name, added: Time::now(), params, description, role });
+        Ok(notices)
+    })
+}
+
+pub fn begin_now(home: &Home, name: &GroupName, login: Option<&Database>) -> Result<Vec<String>> {
+    let _lock = lock_stopped(home, &program(name))?;
+    let mut registry = Registry::load(home)?;
+    let params = registry.group(name)?.params.clone();
+    let before = registry.extract_mut(name)?;
+    let epoch = before
+        .capture
+        .start
+        .position
+        .epoch
+        .checked_add(1)
+        .context("the extract has used up its epochs; add a new one with a new trail")?;
+    let (capture, mut notices) =
+        hold_from_now(home, name, reach(home, &program(name), params.as_deref(), login)?, epoch)?;
+    if capture.source.database != before.capture.source.database {
+        notices.push(format!(
+            "The database {} may still hold changes for {}; release them there.",
+            before.capture.source.database, capture.id
+        ));
+    }
+    before.trails.keys().try_for_each(|trail| home.trail(trail).forget_if_empty())?;
+    Registry::edit(home, |registry| {
+        registry.extract_mut(name).map(|extract| (extract.capture, extract.rollover) = (capture, true))
+    })?;
+    Checkpoint::delete(home, &program(name))?;
+    notices.push("Changes made before now that were not captured yet are skipped for good.".into());
+    Ok(notices)
+}
+
+pub fn roll_over(home: &Home, name: &GroupName) -> Result<()> {
+    let _lock = lock_stopped(home, &program(name))?;
+    Registry::edit(home, |registry| registry.extract_mut(name).map(|extract| extract.rollover = true))
+}
+
+pub fn add_trail(home: &Home, name: &GroupName, trail: &str, megabytes: u64) -> Result<Vec<String>> {
+    Registry::edit(home, |registry| {
+        if let Some((writer, _)) = registry.writer_of(trail) {
+            bail!("the trail {trail} already belongs to {}", writer.program());
+        }
+        let extract = registry.extract_mut(name)?;
+        let (files, mut notices) = (home.trail(trail), Vec::new());
+        files.forget_if_empty()?;
+        // Positions must go on rising in a trail that an earlier extract wrote.
+        if let Some(newest) = files.seqnos()?.last() {
+            let (last_epoch, epoch) =
+                (files.header(*newest)?.resume.position.epoch, &mut extract.capture.start.position.epoch);
+            if last_epoch >= *epoch {
+                let is_unused = extract.trails.is_empty()
+                    && Checkpoint::load(home, &program(name))?.current.mark.is_none();
+                *epoch = last_epoch.checked_add(1).filter(|_| is_unused).with_context(|| {
+                    format!("{trail} has files of an earlier capture; choose another trail")
+                })?;
+            }
+            notices.push(format!("{trail} has files of an earlier capture; new changes follow them."));
+        }
+        extract.trails.insert(trail.to_owned(), megabytes);
+        Ok(notices)
+    })
+}
+
+/// Sets the size of the trail's files from the extract's next start, or with `None` takes the trail from it.
+pub fn change_trail(home: &Home, trail: &str, megabytes: Option<u64>) -> Result<()> {
+    let registry = Registry::load(home)?;
+    let (group, _) = registry
+        .writer_of(trail)
+        .with_context(|| format!("no extract writes {trail}; INFO EXTTRAIL lists the trails"))?;
+    let _lock = megabytes.is_none().then(|| lock_stopped(home, &group.program())).transpose()?;
+    Registry::edit(home, |registry| {
+        let trails = &mut registry.extract_mut(&group.name)?.trails;
+        match megabytes {
+            Some(megabytes) => trails.insert(trail.to_owned(), megabytes),
+            None => trails.remove(trail),
+        };
+        Ok(())
+    })
+}
+
+fn release(home: &Home, name: &GroupName, login: Option<&Database>) -> Result<Vec<String>> {
+    let registry = Registry::load(home)?;
+    let Some(id) = registry.registered.get(name) else { return Ok(Vec::new()) };
+    let group = registry.find(name);
+    let mut catalog =
+        reach_somehow(home, &program(name), group.and_then(|group| group.params.as_deref()), login)?;
+    let database = catalog.database();
+    if let Some(expected) = group.and_then(Group::extract).map(|extract| &extract.capture.source.database) {
+        ensure!(
+            *expected == database,
+            "{name} was added on the database {expected}, not on {database}; connect to that one"
+        );
+    }
+    let notice = match catalog.unregister(id)? {
+        true => format!(
+            "Released what {name} held on {database}. What ADD TRANDATA set up stays until DELETE TRANDATA."
+        ),
+        false => format!("Nothing called {id} was found on {database}."),
+    };
+    Registry::edit(home, |registry| Ok(registry.registered.remove(name)))?;
+    Ok(vec![notice])
+}
+
+pub fn unregister(home: &Home, name: &GroupName, login: Option<&Database>) -> Result<Vec<String>> {
+    let _lock = lock_stopped(home, &program(name))?;
+    let notices = release(home, name, login)?;
+    Ok(if notices.is_empty() { vec![format!("{name} holds nothing on its source.")] } else { notices })
+}
+
+/// With `force`, the group goes even if its source cannot be reached.
+pub fn delete(home: &Home, group: &Group, login: Option<&Database>, force: bool) -> Result<Vec<String>> {
+    let (name, program) = (&group.name, group.program());
+    let _lock = lock_stopped(home, &program)?;
+    let mut notices = match release(home, name, login) {
+        Ok(notices) => notices,
+        Err(error) if force => vec![format!(
+            "The source still holds changes for {name} ({error:#}). Run UNREGISTER EXTRACT {name} once it can be reached."
+        )],
+        Err(error) => bail!(
+            "{name} is kept, since its source would go on holding changes for it: {error:#}. To delete it all the same, add FORCE"
+        ),
+    };
+    forget(home, group)?;
+    notices.extend(
+        group
+            .extract()
+            .iter()
+            .flat_map(|extract| extract.trails.keys())
+            .map(|trail| format!("The files of {trail} stay.")),
+    );
+    Ok(notices)
+}

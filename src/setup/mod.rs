@@ -1,0 +1,86 @@
+//! Work that spans a home and its databases: adding and removing groups, waiting, and the demo.
+
+pub mod demo;
+pub mod extracts;
+pub mod replicats;
+pub mod wait;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::engine::{Catalog, Database};
+use crate::home::checkpoint::Checkpoint;
+use crate::home::process::{self, ProcessLock};
+use crate::home::registry::{Group, Registry};
+use crate::home::{GroupName, Home, Program};
+use crate::params::{self, Settings};
+
+/// What is common to adding any group.
+pub struct NewGroup {
+    pub name: GroupName,
+    pub params: Option<String>,
+    pub description: Option<String>,
+}
+
+/// A group's database, by its parameter file or else by DBLOGIN.
+struct Reached {
+    catalog: Box<dyn Catalog>,
+    /// `None` if there is no parameter file yet.
+    settings: Option<Settings>,
+}
+
+fn reach(home: &Home, program: &Program, params: Option<&str>, login: Option<&Database>) -> Result<Reached> {
+    let path = params.map_or_else(|| home.parameter_file(program.name()), |path| home.path(path));
+    let settings = path.exists().then(|| params::load_for(&path, program)).transpose()?;
+    let database = match &settings {
+        Some(settings) => Database::new(home, settings.login.resolve(home)?)?,
+        None => login.cloned().with_context(|| {
+            format!("the database of {program} is not known: write {} or run DBLOGIN first", path.display())
+        })?,
+    };
+    Ok(Reached { catalog: database.catalog()?, settings })
+}
+
+/// For clearing up, where a broken parameter file must not stand in the way of a login that works.
+fn reach_somehow(
+    home: &Home,
+    program: &Program,
+    params: Option<&str>,
+    login: Option<&Database>,
+) -> Result<Box<dyn Catalog>> {
+    match (reach(home, program, params, login), login) {
+        (Err(_), Some(login)) => login.catalog(),
+        (reached, _) => reached.map(|reached| reached.catalog),
+    }
+}
+
+fn check_name_is_free(registry: &Registry, name: &GroupName) -> Result<()> {
+    registry.find(name).map_or(Ok(()), |group| Err(anyhow::anyhow!("{} already exists", group.program())))
+}
+
+/// Keeps a stopped group from starting while it is changed.
+fn lock_stopped(home: &Home, program: &Program) -> Result<ProcessLock> {
+    ensure!(process::running(home, program)?.is_none(), "{program} is running; run STOP {program} first");
+    process::lock(home, program)
+}
+
+/// Removes a group from the home.
+fn forget(home: &Home, group: &Group) -> Result<()> {
+    Registry::edit(home, |registry| {
+        registry.groups.retain(|other| other.name != group.name);
+        Ok(())
+    })?;
+    Checkpoint::delete(home, &group.program())?;
+    process::release(home, &group.program())
+}
+
+/// The one spelling of a trail that a user has typed.
+pub fn trail_name(home: &Home, typed: &str) -> Result<String> {
+    let prefix = typed.rsplit('/').next().unwrap_or_default();
+    let is_plain =
+        !prefix.is_empty() && prefix.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-');
+    ensure!(
+        is_plain,
+        "{typed:?} is not a trail; name a folder and a prefix of letters and digits, such as dirdat/aa"
+    );
+    Ok(home.trail_name(typed))
+}

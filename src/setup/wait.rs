@@ -1,0 +1,122 @@
+//! Waits until a replicat has applied everything that its source has committed.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::reach;
+use crate::engine::Fault;
+use crate::home::control::{self, GroupRequest, ManagerRequest, Status};
+use crate::home::process::{self, State};
+use crate::home::registry::{Extract, Group, Registry, Replicat};
+use crate::home::{Home, Program};
+use crate::lcr::Position;
+use crate::manager;
+use crate::rules::Selection;
+
+const SHORTEST_NAP: Duration = Duration::from_millis(2);
+const LONGEST_NAP: Duration = Duration::from_millis(100);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A position that the extract reaches only after everything that is committed now.
+pub(super) fn barrier(home: &Home, group: &Group, extract: &Extract) -> Result<Position> {
+    let mut reached = reach(home, &group.program(), group.params.as_deref(), None)?;
+    let settings = reached.settings.context("the extract has no parameter file")?;
+    let selection =
+        Selection::new(&settings.rules, &settings.excludes, &extract.capture.source.default_schema);
+    reached.catalog.barrier(&extract.capture, &selection)
+}
+
+struct Seen {
+    position: Option<Position>,
+    /// Why the group is not working, if it is not.
+    trouble: Option<String>,
+    has_abended: bool,
+    /// It will not go on unless someone starts it.
+    is_stuck: bool,
+}
+
+fn look(home: &Home, group: &Group) -> Result<Seen> {
+    let program: Program = group.program();
+    let (state, checkpoint) = process::state(home, &program)?;
+    let mut seen = Seen {
+        position: checkpoint.current.mark.map(|mark| mark.position),
+        trouble: None,
+        has_abended: false,
+        is_stuck: false,
+    };
+    // Asked before the state is confirmed, so that a restart in between is not taken for the end.
+    let is_final = |ask: bool| {
+        let will_restart =
+            ask && manager::ask(home, &ManagerRequest::WillRestart(group.name.clone())).unwrap_or(false);
+        Ok::<_, anyhow::Error>(!will_restart && process::state(home, &program)?.0 == state)
+    };
+    match state {
+        State::Running(_) => {
+            if let Ok(status) = control::ask::<Status>(home, &program, &GroupRequest::Status, ANSWER_PATIENCE)
+            {
+                seen.position = status.progress.mark.map(|mark| mark.position);
+                let waiting =
+                    status.waiting.map(|waiting| format!("{program} is waiting: {}", waiting.cause));
+                seen.trouble = waiting.or(status.suspended.then(|| format!("{program} is suspended")));
+            }
+        }
+        State::Stopped => {
+            (seen.trouble, seen.is_stuck) =
+                (Some(format!("{program} is not currently running; START it")), is_final(false)?)
+        }
+        State::Abended => {
+            seen.trouble = Some(format!(
+                "{program} has abended: {}",
+                checkpoint.error.as_deref().unwrap_or("it was killed")
+            ));
+            (seen.has_abended, seen.is_stuck) = (checkpoint.error.is_some(), is_final(true)?);
+        }
+    }
+    Ok(seen)
+}
+
+/// Returns the position that was reached. Gives up early if a group that is needed is down for good.
+pub fn wait(home: &Home, group: &Group, replicat: &Replicat, deadline: Option<Instant>) -> Result<Position> {
+    let (registry, started) = (Registry::load(home)?, Instant::now());
+    let (writer, extract) = registry
+        .writer_of(&replicat.trail)
+        .with_context(|| format!("no extract of this home writes {}", replicat.trail))?;
+    let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
+    let nap = || std::thread::sleep((started.elapsed() / 20).clamp(SHORTEST_NAP, LONGEST_NAP));
+
+    // Looked at first, so that a source which is behind its own extract is known to have gone back.
+    let captured_before = look(home, writer)?.position;
+    let barrier = loop {
+        match barrier(home, writer, extract) {
+            Err(error) if Fault::is_transient(&error) && !is_late() && !look(home, writer)?.is_stuck => nap(),
+            barrier => break barrier.context("cannot ask the source what it has committed")?,
+        }
+    };
+    ensure!(
+        captured_before <= Some(barrier),
+        "the source is behind what was already captured from it: it was restored or replaced"
+    );
+    loop {
+        let (capture, delivery) = (look(home, writer)?, look(home, group)?);
+        if delivery.position >= Some(barrier) && !capture.has_abended {
+            return Ok(barrier);
+        }
+        let troubles = || {
+            [&capture, &delivery]
+                .into_iter()
+                .filter_map(|seen| seen.trouble.clone())
+                .collect::<Vec<_>>()
+                .join("; ")
+        };
+        if delivery.is_stuck || capture.is_stuck && (capture.has_abended || capture.position < Some(barrier))
+        {
+            bail!("{} cannot catch up: {}", group.program(), troubles());
+        }
+        if is_late() {
+            let at = delivery.position.map_or("its start".into(), |position| format!("position {position}"));
+            bail!("timed out: {} is at {at}, and the source at {barrier}. {}", group.program(), troubles());
+        }
+        nap();
+    }
+}

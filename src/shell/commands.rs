@@ -1,0 +1,240 @@
+//! Every command, once. Parsing, HELP, completion and the manual all read this table.
+
+use anyhow::Result;
+
+use super::{Call, Reply, Shell, credentials, database, define, files, help, info, operate, send};
+use crate::params::LOGIN_OPTIONS;
+use crate::params::syntax::{BARE, Opt, Syntax, Takes, flag, opt, refused};
+
+type Run = fn(&mut Shell, &Call) -> Result<Reply>;
+
+pub struct Command {
+    pub words: &'static str,
+    /// EXTRACT, REPLICAT or ER may stand before the group.
+    pub takes_kind: bool,
+    pub syntax: Syntax,
+    /// Its first sentence is the summary.
+    pub text: &'static str,
+    pub run: Run,
+    /// It is recorded in `ggserr.log`.
+    pub changes_things: bool,
+    /// It may ask a question, which a trailing `!` skips.
+    pub asks: bool,
+}
+
+impl Command {
+    /// Whether `typed` begins with this command's words.
+    pub fn begins(&self, typed: &[String]) -> bool {
+        self.words
+            .split(' ')
+            .enumerate()
+            .all(|(place, word)| typed.get(place).is_some_and(|typed| typed == word))
+    }
+
+    /// This command's next word, if its earlier ones are `typed`.
+    pub fn word_after(&self, typed: &[String]) -> Option<&'static str> {
+        let mut words = self.words.split(' ');
+        typed.iter().all(|typed| words.next() == Some(typed)).then(|| words.next())?
+    }
+
+    pub fn usage(&self) -> String {
+        let kind = if self.takes_kind { " [EXTRACT|REPLICAT|ER]" } else { "" };
+        self.syntax.usage(&format!("{}{kind}", self.words)) + if self.asks { " [!]" } else { "" }
+    }
+
+    const fn on_groups(self) -> Self {
+        Self { takes_kind: true, ..self }
+    }
+
+    const fn asking(self) -> Self {
+        Self { asks: true, ..self }
+    }
+}
+
+const fn looks(words: &'static str, syntax: Syntax, run: Run, text: &'static str) -> Command {
+    Command { words, takes_kind: false, syntax, text, run, changes_things: false, asks: false }
+}
+
+const fn changes(words: &'static str, syntax: Syntax, run: Run, text: &'static str) -> Command {
+    Command { changes_things: true, ..looks(words, syntax, run, text) }
+}
+
+const GROUP: Syntax = Syntax::of(Takes::Groups);
+const TRAIL: Syntax = Syntax::of(Takes::Text("trail"));
+const TABLE: Syntax = Syntax::of(Takes::Table);
+const SCHEMA: Syntax = Syntax::of(Takes::Schema);
+const CHECKPOINT_TABLE: Syntax = Syntax::optional(Takes::Text("table"));
+const NO_REPLAY: &str = "move a replicat with ALTER REPLICAT";
+
+const DATABASES: &[Opt] = &[
+    opt(
+        "SOURCEDB",
+        Takes::Text("database"),
+        "A URL such as postgres://user@host/db or sqlite:PATH, or db@host:port.",
+    ),
+    opt("TARGETDB", Takes::Text("database"), "The same."),
+];
+const CREDENTIAL: &[Opt] = &[
+    flag("ADD", "Add an alias."),
+    flag("REPLACE", "Replace one."),
+    flag("DELETE", "Delete one."),
+    opt("USER", Takes::Text("login"), "A user's name, or a whole URL."),
+    opt("PASSWORD", Takes::Text("password"), "The password."),
+    opt("ALIAS", Takes::Text("alias"), "The name for USERIDALIAS; the user's by default."),
+    opt("DOMAIN", Takes::Text("domain"), "Keeps aliases of the same name apart."),
+];
+const LOGGING: &[Opt] = &[
+    flag("ALLCOLS", "Log all old values, so that a row changed on the target is noticed. The default."),
+    flag("KEYCOLSONLY", "Log only the old key: less log, but only missing rows are noticed."),
+];
+const DESCRIBED: &[Opt] = &[
+    opt("PARAMS", Takes::Text("file"), "A parameter file other than dirprm/group.prm."),
+    opt("DESC", Takes::Text("text"), "A description, shown by INFO."),
+];
+const NEW_EXTRACT: &[Opt] = &[
+    flag("TRANLOG", "Capture from the database. The default."),
+    flag("INTEGRATED", "The same as TRANLOG."),
+    opt("BEGIN", Takes::Time, "Only NOW, the default: the moment of this command."),
+    refused(
+        "EXTTRAILSOURCE",
+        "trails stay in their home; give the replicat the remote database as its TARGETDB",
+    ),
+    refused("SOURCEISTABLE", "copy existing rows with the database's own tools"),
+];
+const MOVE_EXTRACT: &[Opt] = &[
+    flag("TRANLOG", "May stand before BEGIN."),
+    opt("BEGIN", Takes::Time, "Only NOW: capture afresh, skipping what is not captured yet."),
+    flag("ETROLLOVER", "At the next start, go on in a new trail file even if the newest is damaged."),
+];
+const TRAIL_OWNER: &[Opt] = &[
+    opt("EXTRACT", Takes::Groups, "The extract that writes it."),
+    opt("MEGABYTES", Takes::Number(1, 4000), "The size at which a file is rolled; 500 by default."),
+];
+const TRAIL_POSITION: &[Opt] = &[
+    opt("EXTTRAIL", Takes::Text("trail"), "The trail to read."),
+    opt(
+        "EXTSEQNO",
+        Takes::Number(0, 999_999_999),
+        "Begin at the first whole transaction in this file; 0 by default.",
+    ),
+    opt("EXTRBA", Takes::Number(0, 1 << 34), "Begin at this offset in it, as INFO showed it."),
+    opt("BEGIN", Takes::Time, "Begin with what the source commits from then on."),
+];
+const CHECKPOINTING: &[Opt] = &[
+    opt("CHECKPOINTTABLE", Takes::Text("table"), "No effect: the checkpoint table has a fixed name."),
+    flag("NODBCHECKPOINT", "No effect: the checkpoint is always kept in the target."),
+];
+const DETAILS: &[Opt] = &[flag("DETAIL", "Add trails and files."), flag("SHOWCH", "Add the checkpoints.")];
+const PERIODS: &[Opt] = &[
+    flag("TOTAL", "Since the group started."),
+    flag("DAILY", "Since midnight."),
+    flag("HOURLY", "Since the full hour."),
+    flag("LATEST", "Since the last RESET."),
+    flag("RESET", "Start LATEST over."),
+    opt("TABLE", Takes::Table, "Only these source or target tables."),
+    opt("TOTALSONLY", Takes::Table, "The sum over these tables."),
+    opt("REPORTRATE", Takes::Text("HR|MIN|SEC"), "Rates instead of counts."),
+];
+const REQUESTS: &[Opt] = &[
+    flag("STATUS", "What it is doing, and where."),
+    flag("GETLAG", "The same as LAG."),
+    flag("REPORT", "Write statistics to the report."),
+    flag("ROLLOVER", "Go on in the next trail file."),
+    flag("SUSPEND", "Pause, keeping the connection."),
+    flag("RESUME", "Go on after SUSPEND."),
+    flag("STOP", "The same as STOP."),
+    flag("FORCESTOP", "The same as STOP, which never waits for a transaction to end."),
+];
+const MANAGER_REQUESTS: &[Opt] =
+    &[flag("CHILDSTATUS", "List the running groups."), flag("GETPORTINFO", "List the ports in use.")];
+const START_POINTS: &[Opt] =
+    &[refused("ATCSN", NO_REPLAY), refused("AFTERCSN", NO_REPLAY), refused("SKIPTRANSACTION", NO_REPLAY)];
+const WAIT_LIMIT: &[Opt] =
+    &[opt("TIMEOUT", Takes::Number(0, 10_000_000), "Fail after this many seconds; no limit by default.")];
+const DELETING: &[Opt] = &[flag("FORCE", "Delete an extract even if its source cannot be reached.")];
+
+/// In the order, and under the headings, of HELP and the manual.
+#[rustfmt::skip]
+pub static FAMILIES: &[(&str, &[Command])] = &[
+    ("Manager", &[
+        changes("START MANAGER", BARE, operate::start_manager, "Starts the manager. It returns once AUTOSTART has run."),
+        changes("STOP MANAGER", BARE, operate::stop_manager, "Stops the manager. Groups go on running, but nothing restarts them.").asking(),
+        changes("REFRESH MANAGER", BARE, operate::refresh_manager, "Makes the manager read mgr.prm again."),
+        looks("INFO MANAGER", BARE, info::manager, "Says whether the manager is running."),
+        looks("STATUS MANAGER", BARE, info::manager, "The same as INFO MANAGER."),
+        looks("SEND MANAGER", BARE.with(&[MANAGER_REQUESTS]), send::to_manager, "Asks the manager about its groups."),
+    ]),
+    ("Databases", &[
+        looks("DBLOGIN", BARE.with(&[DATABASES, LOGIN_OPTIONS]), database::login,
+            "Chooses the database for the commands below. Without it they use the connection in redotrail.toml."),
+        looks("LIST TABLES", Syntax::optional(Takes::Table), database::list_tables, "Lists tables; all of them by default."),
+        changes("ADD TRANDATA", TABLE.with(&[LOGGING]), database::add_trandata,
+            "Makes tables log their old values. On PostgreSQL it sets the replica identity; on SQLite it adds triggers and turns on WAL mode."),
+        looks("INFO TRANDATA", TABLE, database::info_trandata, "Shows what tables log."),
+        changes("DELETE TRANDATA", TABLE, database::delete_trandata, "Undoes ADD TRANDATA."),
+        changes("ADD SCHEMATRANDATA", SCHEMA.with(&[LOGGING]), database::add_trandata, "ADD TRANDATA for every table of a schema."),
+        looks("INFO SCHEMATRANDATA", SCHEMA, database::info_trandata, "INFO TRANDATA for every table of a schema."),
+        changes("DELETE SCHEMATRANDATA", SCHEMA, database::delete_trandata, "DELETE TRANDATA for every table of a schema."),
+        changes("ADD CHECKPOINTTABLE", CHECKPOINT_TABLE, database::add_checkpoint_table,
+            "Creates the checkpoint table in a target. A replicat does so by itself."),
+        looks("INFO CHECKPOINTTABLE", CHECKPOINT_TABLE, database::info_checkpoint_table, "Lists the checkpoints in a target."),
+    ]),
+    ("Credential store", &[
+        changes("ADD CREDENTIALSTORE", BARE, credentials::add_store, "Creates the store, readable by its owner only. ALTER does so by itself."),
+        changes("ALTER CREDENTIALSTORE", BARE.with(&[CREDENTIAL]), credentials::alter,
+            "Adds, replaces or deletes an alias. For example: ALTER CREDENTIALSTORE ADD USER app PASSWORD secret ALIAS shop."),
+        looks("INFO CREDENTIALSTORE", BARE, credentials::info, "Lists the aliases, without passwords."),
+        changes("DELETE CREDENTIALSTORE", BARE, credentials::delete_store, "Deletes the store.").asking(),
+    ]),
+    ("Defining groups", &[
+        changes("ADD EXTRACT", GROUP.with(&[NEW_EXTRACT, DESCRIBED]), define::add_extract,
+            "Adds an extract, whose source holds changes for it from now on. The source is the one in its parameter file, or else DBLOGIN's."),
+        changes("ALTER EXTRACT", GROUP.with(&[MOVE_EXTRACT, DESCRIBED]), define::alter_extract, "Changes a stopped extract."),
+        changes("REGISTER EXTRACT", GROUP.with(&[&[flag("DATABASE", "Implied.")]]), define::register,
+            "Prepares the source for an extract. ADD EXTRACT does so by itself."),
+        changes("UNREGISTER EXTRACT", GROUP.with(&[&[flag("DATABASE", "Implied.")]]), define::unregister,
+            "Releases what an extract holds on its source. DELETE does so by itself."),
+        changes("ADD EXTTRAIL", TRAIL.with(&[TRAIL_OWNER]), define::add_trail, "Gives an extract a trail. A bare name is in dirdat."),
+        changes("ALTER EXTTRAIL", TRAIL.with(&[TRAIL_OWNER]), define::alter_trail, "Changes a trail's file size, from the extract's next start."),
+        changes("DELETE EXTTRAIL", TRAIL, define::delete_trail, "Takes a trail from its stopped extract. The files stay."),
+        looks("INFO EXTTRAIL", Syntax::optional(Takes::Text("trail")), info::trails, "Shows how far trails are written."),
+        changes("ADD REPLICAT", GROUP.with(&[TRAIL_POSITION, CHECKPOINTING, DESCRIBED]), define::add_replicat, "Adds a replicat on a trail."),
+        changes("ALTER REPLICAT", GROUP.with(&[TRAIL_POSITION, DESCRIBED]), define::alter_replicat,
+            "Changes a stopped replicat. A new position overrides its checkpoint, so changes can be skipped or repeated."),
+        changes("DELETE", GROUP.with(&[DELETING]), define::delete,
+            "Deletes stopped groups, and what they hold in their databases. With a wildcard it asks first.").on_groups().asking(),
+    ]),
+    ("Running groups", &[
+        changes("START", GROUP.with(&[START_POINTS]), operate::start, "Starts groups. It returns once each is running or has failed.").on_groups(),
+        changes("STOP", GROUP, operate::stop, "Stops groups cleanly. It returns once they have stopped.").on_groups(),
+        changes("KILL", GROUP, operate::kill, "Ends groups at once, losing nothing. AUTORESTART leaves them down.").on_groups(),
+        looks("WAIT", GROUP.with(&[WAIT_LIMIT]), operate::wait,
+            "Waits until replicats have applied all that was committed before. It fails at once if a group that it needs is down for good.").on_groups(),
+        changes("SEND", GROUP.with(&[REQUESTS]), send::send, "Sends a request to running groups.").on_groups(),
+    ]),
+    ("Watching", &[
+        looks("INFO ALL", BARE, info::all, "One line for the manager and each group."),
+        looks("STATUS ALL", BARE, info::all, "The same as INFO ALL."),
+        looks("INFO", GROUP.with(&[DETAILS]), info::groups, "Shows groups: position, lag, and why one waits or has abended.").on_groups(),
+        looks("STATUS", GROUP, info::status, "Says whether groups are running.").on_groups(),
+        looks("STATS", GROUP.with(&[PERIODS]), send::stats, "Counts the changes of running groups, by table.").on_groups(),
+        looks("LAG", GROUP, send::lag, "Says how old the last transaction was when it passed.").on_groups(),
+        looks("VIEW REPORT", GROUP, files::view_report, "Shows the report of a group's last run, or of MGR."),
+        looks("VIEW GGSEVT", BARE, files::view_log, "Shows ggserr.log."),
+    ]),
+    ("Files and the shell", &[
+        changes("CREATE SUBDIRS", BARE, files::create_folders, "Makes the home's folders. Each is also made when first needed."),
+        looks("EDIT PARAMS", GROUP, files::edit_params, "Opens a parameter file in $VISUAL or $EDITOR, and checks it afterwards."),
+        looks("VIEW PARAMS", GROUP, files::view_params, "Shows a parameter file, with passwords masked."),
+        looks("OBEY", Syntax::of(Takes::Text("file")), files::obey, "Runs the commands in a file."),
+        looks("SHELL", Syntax::of(Takes::Rest("command")), files::shell, "Runs a command with /bin/sh, in the home."),
+        looks("HISTORY", BARE, help::history, "Lists the commands typed so far."),
+        looks("VERSIONS", BARE, help::versions, "Shows the version."),
+        looks("HELP", Syntax::optional(Takes::Rest("topic")), help::help, "Explains a command or a parameter. HELP PARAMETERS lists the parameters."),
+        looks("EXIT", BARE, help::exit, "Leaves the shell. Everything goes on running."),
+    ]),
+];
+
+pub fn commands() -> impl Iterator<Item = &'static Command> + Clone {
+    FAMILIES.iter().flat_map(|(_, commands)| *commands)
+}

@@ -1,0 +1,120 @@
+//! HELP, and the other commands about the shell itself.
+
+use anyhow::{Result, bail};
+use serde_json::json;
+
+use super::call::{KIND_WORDS, canonical};
+use super::commands::{FAMILIES, commands};
+use super::{Call, Reply, Shell};
+use crate::params::syntax::{Opt, Syntax};
+use crate::params::{Class, PARAMETERS, Parameter, closest};
+
+/// An entry of HELP or of a man page.
+pub struct Topic {
+    pub usage: String,
+    pub text: String,
+    pub options: Vec<(String, &'static str)>,
+}
+
+impl Topic {
+    pub fn new(usage: String, text: String, syntax: Option<&Syntax>) -> Self {
+        let option = |option: &Opt| {
+            (format!("{} {}", option.name, option.takes.placeholder()).trim_end().to_owned(), option.help)
+        };
+        Self { usage, text, options: syntax.into_iter().flat_map(Syntax::options).map(option).collect() }
+    }
+
+    pub fn of_parameter(parameter: &Parameter, name: &str) -> Self {
+        let (files, text) = (
+            parameter.files.iter().map(|kind| kind.keyword().to_lowercase()).collect::<Vec<_>>().join(", "),
+            parameter.text,
+        );
+        match &parameter.class {
+            Class::Works(syntax, _) => {
+                Self::new(syntax.usage(name), format!("{text} For: {files}."), Some(syntax))
+            }
+            Class::NoEffect => {
+                Self::new(name.into(), format!("Accepted with a notice, and has no effect: {text}."), None)
+            }
+            Class::Refused => Self::new(name.into(), format!("Refused: {text}."), None),
+        }
+    }
+
+    fn render(&self) -> String {
+        let options: String =
+            self.options.iter().map(|(option, help)| format!("\n    {option:<26} {help}")).collect();
+        format!("{}\n\n    {}{}{options}", self.usage, self.text, if options.is_empty() { "" } else { "\n" })
+    }
+}
+
+fn summary(text: &str) -> &str {
+    text.split_inclusive(". ").next().unwrap_or(text).trim_end()
+}
+
+pub fn help(_: &mut Shell, call: &Call) -> Result<Reply> {
+    let typed: Vec<String> = call.args.operand().split_whitespace().map(canonical).collect();
+    let topic = typed.join(" ");
+    let mut reply = Reply::default();
+    match topic.as_str() {
+        "" => {
+            for (heading, commands) in FAMILIES {
+                reply.line(heading);
+                commands.iter().for_each(|command| {
+                    reply.line(format!("    {:<24}{}", command.words, summary(command.text)))
+                });
+            }
+            reply.line("\nHELP command shows its options. Keywords ignore case, commas are optional, and groups take * and ?.");
+        }
+        "PARAMETERS" => {
+            let working = PARAMETERS.iter().filter(|parameter| matches!(parameter.class, Class::Works(..)));
+            working.for_each(|parameter| {
+                reply.line(format!("{:<18}{}", parameter.names, summary(parameter.text)))
+            });
+            reply.line("\nHELP parameter shows its options, and also explains GoldenGate parameters that are not listed here.");
+        }
+        _ => {
+            let names_kind = typed.len() == 2 && KIND_WORDS.iter().any(|(word, _)| *word == typed[1]);
+            let is_meant = |command: &&super::commands::Command| {
+                format!("{} ", command.words).starts_with(&format!("{topic} "))
+                    || command.takes_kind && names_kind && command.begins(&typed)
+            };
+            let mut topics: Vec<Topic> = commands()
+                .filter(is_meant)
+                .map(|command| Topic::new(command.usage(), command.text.into(), Some(&command.syntax)))
+                .collect();
+            topics.extend(
+                Parameter::find(&topic, None).map(|parameter| Topic::of_parameter(parameter, &topic)),
+            );
+            if topics.is_empty() {
+                let near = closest(
+                    &topic,
+                    commands()
+                        .map(|command| command.words)
+                        .chain(PARAMETERS.iter().flat_map(Parameter::names)),
+                );
+                bail!(
+                    "there is no help on {topic}; {}",
+                    near.map_or("HELP lists the commands".into(), |near| format!("did you mean {near}?"))
+                );
+            }
+            reply.line(topics.iter().map(Topic::render).collect::<Vec<_>>().join("\n\n"));
+        }
+    }
+    Ok(reply)
+}
+
+pub fn history(shell: &mut Shell, _: &Call) -> Result<Reply> {
+    let lines: Vec<String> =
+        shell.history.iter().zip(1..).map(|(line, number)| format!("{number}: {line}")).collect();
+    Ok(Reply::of(lines.join("\n")).with("history", json!(shell.history)))
+}
+
+pub fn versions(_: &mut Shell, _: &Call) -> Result<Reply> {
+    let version = env!("CARGO_PKG_VERSION");
+    Ok(Reply::of(format!("redotrail Version {version}")).with("version", json!(version)))
+}
+
+pub fn exit(shell: &mut Shell, _: &Call) -> Result<Reply> {
+    shell.has_exited = true;
+    Ok(Reply::default())
+}

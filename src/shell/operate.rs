@@ -1,0 +1,129 @@
+//! Starting, stopping and waiting.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::{Call, Reply, Shell};
+use crate::home::control::ManagerRequest;
+use crate::home::process::{self, State};
+use crate::home::registry::{Group, Registry};
+use crate::home::{Home, Program, ProgramKind};
+use crate::manager;
+use crate::setup::wait;
+
+const STOP_PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn start_manager(shell: &mut Shell, _: &Call) -> Result<Reply> {
+    if process::running(&shell.home, &Program::manager())?.is_some() {
+        return Ok(Reply::of("MGR is already running."));
+    }
+    manager::start(&shell.home).context("the manager did not start")?;
+    Ok(Reply::of("Manager started."))
+}
+
+pub fn stop_manager(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    shell.confirm(call, "Without the manager, groups are not restarted and trails are not purged.\nAre you sure you want to stop it")?;
+    let (home, program) = (&shell.home, Program::manager());
+    let Some(pid) = process::running(home, &program)? else {
+        return Ok(Reply::of("Manager is already stopped."));
+    };
+    // It may be gone before its answer is out, so its exit is what counts.
+    let asked = manager::ask::<()>(home, &ManagerRequest::Stop);
+    if !process::await_exit(home, &program, pid, STOP_PATIENCE)? {
+        return Err(asked
+            .err()
+            .unwrap_or_else(|| anyhow::anyhow!("the manager (process {pid}) did not stop")));
+    }
+    let mut running = Vec::new();
+    for group in Registry::load(home)?.groups {
+        running.extend(process::running(home, &group.program())?.map(|_| group.name.to_string()));
+    }
+    let notice = (!running.is_empty())
+        .then(|| format!("Still running: {}. STOP ER * stops them.", running.join(", ")));
+    Ok(Reply::of("Sending STOP request to MANAGER ...\nRequest processed.\nManager stopped.")
+        .with_notices(notice.into_iter().collect()))
+}
+
+pub fn refresh_manager(shell: &mut Shell, _: &Call) -> Result<Reply> {
+    manager::ask::<()>(&shell.home, &ManagerRequest::Refresh)?;
+    Ok(Reply::of("Sending REFRESH request to MANAGER ...\nRequest processed."))
+}
+
+pub fn start(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    Reply::for_groups(&shell.home, call, |reply, group| {
+        let program = group.program();
+        if process::running(&shell.home, &program)?.is_some() {
+            reply.line(format!("{program} is already running."));
+            return Ok(());
+        }
+        reply.line("Sending START request to MANAGER ...");
+        manager::ask::<()>(&shell.home, &ManagerRequest::Start(group.name.clone()))
+            .with_context(|| format!("{program} did not start"))?;
+        reply.line(format!("{program} starting"));
+        Ok(())
+    })
+}
+
+/// Signals a group and waits for its end. Returns its process, if it had one.
+fn end(home: &Home, program: &Program, signal: Signal) -> Result<Option<i32>> {
+    // First, so that the manager does not take the end for an abend, nor start one that is due.
+    process::hold(home, program)?;
+    let Some(pid) = process::signal(home, program, signal)? else { return Ok(None) };
+    ensure!(
+        process::await_exit(home, program, pid, STOP_PATIENCE)?,
+        "{program} (process {pid}) has not stopped yet; KILL ends it without loss"
+    );
+    Ok(Some(pid))
+}
+
+pub fn stop_group(home: &Home, reply: &mut Reply, group: &Group) -> Result<()> {
+    let program = group.program();
+    let pid = end(home, &program, Signal::TERM)?;
+    match (pid, process::state(home, &program)?) {
+        (Some(_), (State::Abended, checkpoint)) => {
+            anyhow::bail!(
+                "{program} abended as it was stopping: {}",
+                checkpoint.error.as_deref().unwrap_or("it was killed")
+            )
+        }
+        (Some(_), _) => reply.line(format!("Sending STOP request to {program} ...\nRequest processed.")),
+        (None, (State::Abended, _)) => {
+            reply.line(format!("{program} is not currently running, and will not be restarted."))
+        }
+        (None, _) => reply.line(format!("{program} is already stopped.")),
+    }
+    Ok(())
+}
+
+pub fn stop(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    Reply::for_groups(&shell.home, call, |reply, group| stop_group(&shell.home, reply, group))
+}
+
+pub fn kill(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    Reply::for_groups(&shell.home, call, |reply, group| {
+        let program = group.program();
+        reply.line(match end(&shell.home, &program, Signal::KILL)? {
+            Some(pid) => format!("Killed process ({pid}) for {program}."),
+            None => format!("{program} is not currently running."),
+        });
+        Ok(())
+    })
+}
+
+pub fn wait(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    let deadline = call.args.number("TIMEOUT").map(|seconds| Instant::now() + Duration::from_secs(seconds));
+    let has_replicat =
+        call.groups(&shell.home)?.iter().any(|group| group.program().kind == ProgramKind::Replicat);
+    ensure!(has_replicat, "{} names no replicat to wait for", call.args.operand());
+    Reply::for_groups(&shell.home, call, |reply, group| {
+        if let Some(replicat) = group.replicat() {
+            let position = wait::wait(&shell.home, group, replicat, deadline)?;
+            reply.line(format!("{} has applied everything up to position {position}.", group.program()));
+            reply.push("groups", json!({ "name": group.name, "position": position }));
+        }
+        Ok(())
+    })
+}

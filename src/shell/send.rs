@@ -1,0 +1,168 @@
+//! Commands that ask running processes: SEND, LAG and STATS.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::{Call, Reply, Shell, operate};
+use crate::home::control::{self, GroupRequest, Status};
+use crate::home::registry::{Group, Registry};
+use crate::home::{Home, Program, process};
+use crate::lcr::TableName;
+use crate::metrics::{Flow, Layout, Periods, Report};
+use crate::params::syntax::OPERAND;
+use crate::rules::Pattern;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+fn ask<T: DeserializeOwned>(
+    home: &Home,
+    reply: &mut Reply,
+    group: &Group,
+    word: &str,
+    request: GroupRequest,
+) -> Result<T> {
+    let program = group.program();
+    ensure!(process::running(home, &program)?.is_some(), "{program} not currently running");
+    reply.line(format!("Sending {word} request to {program} ..."));
+    control::ask(home, &program, &request, PATIENCE)
+}
+
+fn report_lag(home: &Home, reply: &mut Reply, group: &Group) -> Result<()> {
+    let status: Status = ask(home, reply, group, "GETLAG", GroupRequest::Status)?;
+    reply.line(match status.last_record_lag_ms {
+        Some(lag_ms) => format!("Last record lag {} seconds.", lag_ms / 1000),
+        None => "No records yet processed.".into(),
+    });
+    if status.at_end {
+        reply.line("At EOF, no more records to process.");
+    }
+    reply.push(
+        "groups",
+        json!({ "name": group.name, "lag_ms": status.last_record_lag_ms, "at_eof": status.at_end }),
+    );
+    Ok(())
+}
+
+pub fn lag(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    Reply::for_groups(&shell.home, call, |reply, group| report_lag(&shell.home, reply, group))
+}
+
+fn report_status(home: &Home, reply: &mut Reply, group: &Group) -> Result<()> {
+    let status: Status = ask(home, reply, group, "STATUS", GroupRequest::Status)?;
+    let activity = match &status.waiting {
+        Some(waiting) => format!("Waiting: {}", waiting.cause),
+        None if status.suspended => "Suspended".into(),
+        None if status.at_end => "At EOF".into(),
+        None if status.started => "Processing data".into(),
+        None => "Starting".into(),
+    };
+    reply.line(format!("\n  Current status: {activity}"));
+    for (trail, location) in &status.progress.trails {
+        reply.line(format!(
+            "  Sequence #: {}\n  RBA: {}\n  Extract Trail: {trail}",
+            location.seqno, location.rba
+        ));
+    }
+    let position = status.progress.mark.map(|mark| mark.position);
+    position.iter().for_each(|position| reply.line(format!("  Position: {position}")));
+    reply.push("groups", json!({ "name": group.name, "activity": activity, "position": position, "trails": status.progress.trails }));
+    Ok(())
+}
+
+fn one_request(call: &Call) -> Result<&'static str> {
+    let known = || call.command.syntax.options().map(|option| option.name).collect::<Vec<_>>().join(", ");
+    match call.args.given().collect::<Vec<_>>()[..] {
+        [request] => Ok(request),
+        _ => Err(call.args.mistake(OPERAND, format!("SEND needs one of {}", known())).into()),
+    }
+}
+
+pub fn send(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    let (home, word) = (&shell.home, one_request(call)?);
+    Reply::for_groups(home, call, |reply, group| {
+        let request = match word {
+            "STATUS" => return report_status(home, reply, group),
+            "GETLAG" => return report_lag(home, reply, group),
+            "STOP" | "FORCESTOP" => return operate::stop_group(home, reply, group),
+            "REPORT" => GroupRequest::Report,
+            "ROLLOVER" => GroupRequest::Rollover,
+            _ => GroupRequest::Suspend(word == "SUSPEND"),
+        };
+        ask(home, reply, group, word, request).map(|()| reply.line("Request processed."))
+    })
+}
+
+pub fn to_manager(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    let (home, word) = (&shell.home, one_request(call)?);
+    ensure!(process::running(home, &Program::manager())?.is_some(), "MANAGER not currently running");
+    let mut reply = Reply::of(format!("Sending {word} request to MANAGER ...\n"));
+    if word == "GETPORTINFO" {
+        reply.line("No network port is in use.");
+        return Ok(reply.with("ports", json!([])));
+    }
+    reply = reply.with("groups", json!([]));
+    reply.line(format!("{:<12}Process", "Group"));
+    for group in Registry::load(home)?.groups {
+        if let Some(pid) = process::running(home, &group.program())? {
+            reply.line(format!("{:<11} {pid}", group.name));
+            reply.push("groups", json!({ "name": group.name, "pid": pid }));
+        }
+    }
+    Ok(reply)
+}
+
+fn layout(call: &Call) -> Result<Layout> {
+    let [total, daily, hourly, latest] =
+        ["TOTAL", "DAILY", "HOURLY", "LATEST"].map(|period| call.args.has(period));
+    let periods = if total || daily || hourly || latest {
+        Periods { total, daily, hourly, latest }
+    } else {
+        Layout::ALL.periods
+    };
+    let rate = match call.args.text("REPORTRATE").map(str::to_uppercase).as_deref() {
+        None => None,
+        Some("HR") => Some(("hour", 3600.0)),
+        Some("MIN") => Some(("minute", 60.0)),
+        Some("SEC") => Some(("second", 1.0)),
+        Some(_) => return Err(call.args.mistake("REPORTRATE", "REPORTRATE needs HR, MIN or SEC").into()),
+    };
+    Ok(Layout { periods, rate, is_summed: call.args.has("TOTALSONLY") })
+}
+
+/// Keeps the flows that TABLE or TOTALSONLY name, and for the latter adds them up by trail.
+fn narrow(report: &mut Report, call: &Call) {
+    for name in ["TABLE", "TOTALSONLY"].into_iter().filter_map(|option| call.args.table(option)) {
+        // A bare name is taken in any schema.
+        let is_named = |table: &TableName| Pattern::new(name, &table.schema).matches(table);
+        report.flows.retain(|(flow, _)| is_named(&flow.source) || is_named(&flow.target));
+    }
+    if call.args.has("TOTALSONLY") {
+        let all = TableName::new("*", "*");
+        report.flows.iter_mut().for_each(|(flow, _)| {
+            *flow = Flow { trail: flow.trail.take(), source: all.clone(), target: all.clone() }
+        });
+        report
+            .flows
+            .dedup_by(|(flow, counts), (kept, sum)| (flow == kept).then(|| sum.add(*counts)).is_some());
+    }
+}
+
+pub fn stats(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    let layout = layout(call)?;
+    Reply::for_groups(&shell.home, call, |reply, group| {
+        let mut report: Report =
+            ask(&shell.home, reply, group, "STATS", GroupRequest::Stats { reset: call.args.has("RESET") })?;
+        narrow(&mut report, call);
+        reply.line(format!("\n{}", layout.render(&report)));
+        let table = |(flow, counts): &(Flow, Periods<_>)| {
+            let Periods { total, daily, hourly, latest } = counts;
+            let (source, target) = (flow.source.to_string(), flow.target.to_string());
+            json!({ "source": source, "target": target, "trail": flow.trail, "total": total, "daily": daily, "hourly": hourly, "latest": latest })
+        };
+        reply.push("groups", json!({ "name": group.name, "since": report.since, "tables": report.flows.iter().map(table).collect::<Vec<_>>() }));
+        Ok(())
+    })
+}

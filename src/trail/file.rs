@@ -1,0 +1,152 @@
+//! One trail file: its header, and checked access to its blocks.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::window::ReadWindow;
+use super::{Trail, block, damage};
+use crate::lcr::{Mark, Position, Time};
+
+pub const FORMAT_VERSION: u32 = 1;
+const MAGIC: &[u8; 8] = b"REDOTRL\n";
+const VERSION_AT: usize = MAGIC.len();
+const LENGTH_AT: usize = VERSION_AT + 4;
+const CHECKSUM_AT: usize = LENGTH_AT + 4;
+const BODY_AT: usize = CHECKSUM_AT + 4;
+const MAX_HEADER_BYTES: u64 = 64 << 10;
+
+/// Where a trail's changes come from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    pub engine: String,
+    pub database: String,
+    /// Tells this database from another of the same name.
+    pub identity: String,
+    /// The schema that a bare table name means.
+    pub default_schema: String,
+}
+
+/// How the file before this one ended, by which a reader proves that it missed nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Previous {
+    pub last: Position,
+    /// The offset of its seal.
+    pub end: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Header {
+    /// The same in all files of a trail, and in no other trail's.
+    pub trail_id: String,
+    pub seqno: u32,
+    pub created: Time,
+    pub source: Source,
+    pub previous: Option<Previous>,
+    /// The last commit or idle mark before this file, or where a new epoch begins.
+    pub resume: Mark,
+    /// The writer started again at `resume`: a transaction left unfinished before is void.
+    pub restart: bool,
+}
+
+impl Header {
+    /// Every position in the file is greater than this one.
+    pub fn after(&self) -> Position {
+        match self.previous {
+            Some(previous) if !self.restart => previous.last,
+            _ => self.resume.position,
+        }
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let body = serde_json::to_vec(self)?;
+        let mut bytes = MAGIC.to_vec();
+        bytes.extend(FORMAT_VERSION.to_le_bytes());
+        bytes.extend((body.len() as u32).to_le_bytes());
+        bytes.extend(header_checksum(&bytes, &body).to_le_bytes());
+        bytes.extend(body);
+        Ok(bytes)
+    }
+}
+
+fn header_checksum(start: &[u8], body: &[u8]) -> u32 {
+    let mut hash = crc32fast::Hasher::new();
+    hash.update(start);
+    hash.update(body);
+    hash.finalize()
+}
+
+/// The version and body of the header at the start of `bytes`, if it is whole.
+fn checked_header(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let number = |at| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
+    let body = bytes.get(BODY_AT..)?.get(..number(LENGTH_AT)? as usize)?;
+    let intact = number(CHECKSUM_AT)? == header_checksum(&bytes[..CHECKSUM_AT], body);
+    (bytes.starts_with(MAGIC) && intact).then_some((number(VERSION_AT)?, body))
+}
+
+pub struct TrailFile {
+    pub path: PathBuf,
+    pub header: Header,
+    /// The offset of the first block.
+    pub start: u64,
+    file: File,
+    window: ReadWindow,
+}
+
+impl TrailFile {
+    pub fn open(trail: &Trail, seqno: u32) -> Result<Self> {
+        let path = trail.file_path(seqno);
+        let context = || format!("cannot read trail file {}", path.display());
+        let file = match File::open(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Err(missing(trail, seqno)),
+            file => file.with_context(context)?,
+        };
+        let mut bytes = Vec::new();
+        (&file).take(MAX_HEADER_BYTES).read_to_end(&mut bytes).with_context(context)?;
+        let (version, body) = checked_header(&bytes)
+            .ok_or_else(|| damage(&path, 0, "the header is cut short or fails its checksum"))?;
+        ensure!(
+            version <= FORMAT_VERSION,
+            "trail file {} has format {version}, from a newer redotrail; use that version",
+            path.display()
+        );
+        let header: Header = serde_json::from_slice(body).map_err(|error| damage(&path, 0, error))?;
+        if header.seqno != seqno {
+            return Err(damage(&path, 0, format!("it is file {} of a trail", header.seqno)));
+        }
+        let start = (BODY_AT + body.len()) as u64;
+        Ok(Self { path, header, start, file, window: ReadWindow::default() })
+    }
+
+    /// The intact block at `offset`, or what is wrong there. Nothing from `limit` on is touched.
+    pub fn frame(&mut self, offset: u64, limit: u64) -> Result<Result<&[u8], String>> {
+        // Asked for each block, because touching a page that someone has cut off is a signal.
+        let length = self.file.metadata()?.len();
+        let problem = |end: u64| match end {
+            end if end > limit => Some("a block reaches past the end of what was written".to_owned()),
+            end if end > length => Some(format!("the file is cut short at {length} bytes")),
+            _ => None,
+        };
+        let end = offset + block::HEADER_BYTES as u64;
+        if let Some(problem) = problem(end) {
+            return Ok(Err(problem));
+        }
+        let end = offset + block::Header::decode(self.window.bytes(&self.file, offset, end)?).frame_bytes();
+        if let Some(problem) = problem(end) {
+            return Ok(Err(problem));
+        }
+        let frame = self.window.bytes(&self.file, offset, end)?;
+        Ok(if block::is_intact(frame) { Ok(frame) } else { Err("a block fails its checksum".to_owned()) })
+    }
+}
+
+pub fn missing(trail: &Trail, seqno: u32) -> anyhow::Error {
+    anyhow!(
+        "trail file {} is missing, and is needed from offset 0. Put it back; if it is gone, reload \
+         the target and reposition the groups (see \"A damaged trail\" in the manual)",
+        trail.file_path(seqno).display()
+    )
+}

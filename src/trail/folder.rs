@@ -1,0 +1,132 @@
+//! The files that make up one trail, and their names.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::Location;
+use super::control::Control;
+use super::disk::{Disk, RealDisk};
+use super::file::{FORMAT_VERSION, Header, TrailFile};
+use crate::lcr::Mark;
+
+const SEQNO_DIGITS: usize = 9;
+
+/// What is known to be on disk. Replaced only after the bytes it describes were synced.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    pub version: u32,
+    pub synced: Location,
+    /// The last commit or idle mark before `synced`.
+    pub mark: Mark,
+}
+
+/// A folder and a prefix, such as `dirdat/aa`.
+#[derive(Clone)]
+pub struct Trail {
+    folder: PathBuf,
+    prefix: String,
+    pub(super) disk: Arc<dyn Disk>,
+}
+
+impl Trail {
+    pub fn at(path: &Path) -> Self {
+        Self {
+            folder: path.parent().unwrap_or(path).to_owned(),
+            prefix: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            disk: Arc::new(RealDisk),
+        }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.folder.join(&self.prefix)
+    }
+
+    /// What a file's name adds to the trail's.
+    pub fn suffix(seqno: u32) -> String {
+        format!("{seqno:0SEQNO_DIGITS$}")
+    }
+
+    pub fn file_path(&self, seqno: u32) -> PathBuf {
+        self.folder.join(format!("{}{}", self.prefix, Self::suffix(seqno)))
+    }
+
+    /// The numbers of the files that exist, in order.
+    pub fn seqnos(&self) -> Result<Vec<u32>> {
+        let entries = match fs::read_dir(&self.folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.with_context(|| format!("cannot list {}", self.folder.display()))?,
+        };
+        let mut seqnos = Vec::new();
+        for entry in entries {
+            let name = entry?.file_name();
+            let digits = name.to_str().and_then(|name| name.strip_prefix(&self.prefix));
+            let digits = digits.filter(|digits| {
+                digits.len() == SEQNO_DIGITS && digits.bytes().all(|byte| byte.is_ascii_digit())
+            });
+            seqnos.extend(digits.and_then(|digits| digits.parse::<u32>().ok()));
+        }
+        seqnos.sort_unstable();
+        Ok(seqnos)
+    }
+
+    pub fn header(&self, seqno: u32) -> Result<Header> {
+        Ok(TrailFile::open(self, seqno)?.header)
+    }
+
+    /// How far the trail is written, whether or not its writer is running.
+    pub fn end(&self) -> Result<Option<Location>> {
+        self.end_by(&Control::open(self)?)
+    }
+
+    /// Lets a trail whose files were all removed start again at file 0.
+    pub fn forget_if_empty(&self) -> Result<()> {
+        if self.seqnos()?.is_empty() && self.state()?.is_some() {
+            Control::open_for_writer(self)?.withdraw();
+            fs::remove_file(self.hidden_path("state"))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn end_by(&self, control: &Control) -> Result<Option<Location>> {
+        match control.published() {
+            Some(published) => Ok(Some(published)),
+            None => Ok(self.state()?.map(|state| state.synced)),
+        }
+    }
+
+    pub(super) fn make_folder(&self) -> Result<()> {
+        fs::create_dir_all(&self.folder).with_context(|| format!("cannot make {}", self.folder.display()))
+    }
+
+    /// Hidden, so that scripts which list `dirdat/aa*` see only numbered files.
+    pub(super) fn hidden_path(&self, role: &str) -> PathBuf {
+        self.folder.join(format!(".{}.{role}", self.prefix))
+    }
+
+    pub(super) fn state(&self) -> Result<Option<State>> {
+        let path = self.hidden_path("state");
+        let context = || format!("cannot read {}", path.display());
+        let text = match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            text => text.with_context(context)?,
+        };
+        let state: State = toml::from_str(&text).with_context(context)?;
+        ensure!(
+            state.version <= FORMAT_VERSION,
+            "{} was written by a newer redotrail; use that version",
+            path.display()
+        );
+        Ok(Some(state))
+    }
+
+    pub(super) fn save_state(&self, state: &State) -> Result<()> {
+        let path = self.hidden_path("state");
+        let saved = self.disk.replace(&path, toml::to_string(state)?.as_bytes());
+        saved.with_context(|| format!("cannot write {}", path.display()))
+    }
+}

@@ -1,0 +1,47 @@
+//! The trail: numbered files of checksummed, compressed blocks between one writer and its readers.
+//!
+//! A byte goes through three states. It is *written* into the mapped file, *published* when the
+//! control page says that readers may have it, and *safe* once it is synced and the state file says
+//! so. Readers act on published bytes; only safe ones are acknowledged to the source, which can
+//! therefore send again whatever a power cut takes. `man/design.md` has the byte layout and the
+//! crash argument.
+
+mod block;
+mod control;
+mod disk;
+mod file;
+mod folder;
+mod reader;
+mod record;
+mod recovery;
+#[cfg(test)]
+mod tests;
+mod window;
+mod writer;
+
+use std::fmt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub use disk::replace_file;
+pub use file::{Header, Source};
+pub use folder::Trail;
+pub use reader::{Event, Reader};
+pub use writer::{Options, Safe, Syncer, Writer};
+
+/// A place in a trail: GoldenGate's sequence number and relative byte address.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Location {
+    pub seqno: u32,
+    pub rba: u64,
+}
+
+/// The error for bytes that are not what the writer put there.
+fn damage(path: &Path, offset: u64, what: impl fmt::Display) -> anyhow::Error {
+    anyhow::anyhow!(
+        "trail file {} is damaged at offset {offset}: {what}. Restore the file from a copy; without \
+         one, reload the target and reposition the groups (see \"A damaged trail\" in the manual)",
+        path.display()
+    )
+}

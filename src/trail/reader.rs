@@ -1,0 +1,164 @@
+//! Follows a trail from file to file, checking every block and every join between files.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::block::{self, Unpacker};
+use super::control::Control;
+use super::file::{Header, Previous, TrailFile};
+use super::record::Decoder;
+use super::{Location, Trail, damage};
+use crate::lcr::{Lcr, Position};
+
+pub enum Event<'a> {
+    /// A record, and the block that holds it.
+    Lcr(Lcr<'a>, Location),
+    /// The next file begins. If its header says `restart`, drop the unfinished transaction.
+    File(&'a Header),
+    /// Nothing more is published. `wait` sleeps until there is.
+    End,
+}
+
+pub struct Reader {
+    trail: Trail,
+    control: Control,
+    generation: u32,
+    /// How far the trail was written when last asked.
+    limit: Option<Location>,
+    file: Option<TrailFile>,
+    /// The block being read, and the one after it.
+    block: Location,
+    next: Location,
+    /// The last position before `next`.
+    last: Position,
+    skip_to_rba: u64,
+    skip_before: Position,
+    unpacker: Unpacker,
+    decoder: Decoder,
+}
+
+impl Reader {
+    /// Reads from the block at `start`, which need not exist yet, passing over blocks that lie
+    /// wholly before the position `skip_before`.
+    pub fn open(trail: &Trail, start: Location, skip_before: Position) -> Result<Self> {
+        Ok(Self {
+            trail: trail.clone(),
+            control: Control::open(trail)?,
+            generation: 0,
+            limit: None,
+            file: None,
+            block: start,
+            next: Location { seqno: start.seqno, rba: 0 },
+            last: Position::default(),
+            skip_to_rba: start.rba,
+            skip_before,
+            unpacker: Unpacker::default(),
+            decoder: Decoder::default(),
+        })
+    }
+
+    /// Goes back to a block that was read before.
+    pub fn rewind(&mut self, to: Location) {
+        self.decoder.drop_block();
+        self.block = to;
+        match &self.file {
+            // Table ids are not reused within a file, so the definitions at hand still hold.
+            Some(file) if to.seqno == self.next.seqno && to.rba >= file.start => {
+                self.next = to;
+                self.last = file.header.after();
+            }
+            _ => {
+                self.file = None;
+                self.next = Location { seqno: to.seqno, rba: 0 };
+                self.skip_to_rba = to.rba;
+            }
+        }
+    }
+
+    /// The end of the last block that was read.
+    pub fn location(&self) -> Location {
+        self.next
+    }
+
+    /// After `Event::End`, sleeps until the writer publishes more, or for `timeout`.
+    pub fn wait(&self, timeout: Duration) {
+        self.control.wait(self.generation, timeout);
+    }
+
+    #[inline]
+    pub fn next(&mut self) -> Result<Event<'_>> {
+        while !self.decoder.has_more() {
+            if !self.is_published()? {
+                return Ok(Event::End);
+            }
+            let opened = match self.file.is_some() {
+                true => self.read_block()?,
+                false => Some(TrailFile::open(&self.trail, self.next.seqno)?),
+            };
+            if let Some(file) = opened {
+                self.next = Location { seqno: file.header.seqno, rba: file.start };
+                self.last = file.header.after();
+                self.decoder.next_file();
+                return Ok(Event::File(&self.file.insert(file).header));
+            }
+        }
+        match self.decoder.next() {
+            Some(lcr) => Ok(Event::Lcr(lcr, self.block)),
+            None => {
+                Err(damage(&self.trail.file_path(self.block.seqno), self.block.rba, "a record is malformed"))
+            }
+        }
+    }
+
+    fn is_published(&mut self) -> Result<bool> {
+        if Some(self.next) >= self.limit {
+            self.generation = self.control.generation();
+            self.limit = self.trail.end_by(&self.control)?;
+        }
+        Ok(Some(self.next) < self.limit)
+    }
+
+    /// Moves past one block. At a seal, returns the file that follows.
+    fn read_block(&mut self) -> Result<Option<TrailFile>> {
+        let (Some(file), Some(limit)) = (&mut self.file, self.limit) else { return Ok(None) };
+        let at = self.next;
+        let damaged = |what: &dyn std::fmt::Display| damage(&self.trail.file_path(at.seqno), at.rba, what);
+        let limit = if limit.seqno == at.seqno { limit.rba } else { u64::MAX };
+        let frame = file.frame(at.rba, limit)?.map_err(|problem| damaged(&problem))?;
+        let header = block::Header::decode(frame);
+        let end = at.rba + header.frame_bytes();
+        if at.rba < self.skip_to_rba && (self.skip_to_rba < end || header.has(block::SEAL)) {
+            bail!(
+                "no block starts at offset {} of trail file {}; the nearest starts at {}",
+                self.skip_to_rba,
+                self.trail.file_path(at.seqno).display(),
+                at.rba
+            );
+        }
+        if header.has(block::SEAL) {
+            let following = TrailFile::open(&self.trail, at.seqno + 1)?;
+            let joins = following.header.previous == Some(Previous { last: header.last, end: at.rba });
+            if !joins || following.header.trail_id != file.header.trail_id {
+                return Err(damage(&following.path, 0, "it does not continue the file before it"));
+            }
+            self.skip_to_rba = 0;
+            return Ok(Some(following));
+        }
+        if header.first <= self.last {
+            return Err(damaged(&format_args!("position {} follows {}", header.first, self.last)));
+        }
+        let skipped = at.rba < self.skip_to_rba || header.last < self.skip_before;
+        if !skipped || header.has(block::DEFINES_TABLES) {
+            self.unpacker.unpack(frame, &mut self.decoder.records).map_err(|error| damaged(&error))?;
+            self.decoder.next_block(header.first);
+            while skipped && self.decoder.has_more() {
+                self.decoder.next().ok_or_else(|| damaged(&"a record is malformed"))?;
+            }
+        }
+        self.block = at;
+        self.next.rba = end;
+        self.last = header.last;
+        Ok(None)
+    }
+}

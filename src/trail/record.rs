@@ -1,0 +1,183 @@
+//! Records inside a block. Positions are stored as steps from the block's first.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::block;
+use crate::lcr::{Change, Definition, Lcr, Op, Position, Row, Table, Time, Transaction, varint};
+
+const TABLE: u8 = b'T';
+const BEGIN: u8 = b'B';
+const INSERT: u8 = b'I';
+const UPDATE: u8 = b'U';
+const DELETE: u8 = b'D';
+const TRUNCATE: u8 = b'X';
+const COMMIT: u8 = b'C';
+const IDLE: u8 = b'L';
+
+/// Gathers the records of one block.
+#[derive(Default)]
+pub struct Encoder {
+    pub records: Vec<u8>,
+    pub flags: u8,
+    /// The first and last position; `None` while the block is empty.
+    pub range: Option<(Position, Position)>,
+    /// Waits for its first change, so that no block is without a position.
+    begun: Option<Transaction>,
+    defined_in_file: HashSet<u64>,
+}
+
+impl Encoder {
+    /// Whether `position` can be written as a step from the last one in this block.
+    pub fn can_reach(&self, position: Position) -> bool {
+        self.range.is_none_or(|(_, last)| {
+            last.epoch == position.epoch && position.point - last.point <= u64::MAX.into()
+        })
+    }
+
+    pub fn push(&mut self, lcr: &Lcr<'_>) -> serde_json::Result<()> {
+        match *lcr {
+            Lcr::Begin(transaction) => self.begun = Some(transaction),
+            Lcr::Change(change) => {
+                self.define(change.table)?;
+                let tag = match change.op {
+                    Op::Insert => INSERT,
+                    Op::Update => UPDATE,
+                    Op::Delete => DELETE,
+                    Op::Truncate => TRUNCATE,
+                };
+                self.start(tag, change.position);
+                varint::put(&mut self.records, change.table.id());
+                varint::put_bytes(&mut self.records, change.old.as_bytes());
+                varint::put_bytes(&mut self.records, change.new.as_bytes());
+            }
+            Lcr::Commit { position, token } => {
+                self.start(COMMIT, position);
+                varint::put_bytes(&mut self.records, token);
+            }
+            Lcr::Idle { position, token, time } => {
+                self.start(IDLE, position);
+                varint::put_bytes(&mut self.records, token);
+                varint::put(&mut self.records, time.0 as u64);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn next_block(&mut self) {
+        self.records.clear();
+        self.flags = 0;
+        self.range = None;
+    }
+
+    pub fn next_file(&mut self) {
+        self.defined_in_file.clear();
+    }
+
+    fn define(&mut self, table: &Table) -> serde_json::Result<()> {
+        if self.defined_in_file.insert(table.id()) {
+            self.flags |= block::DEFINES_TABLES;
+            self.records.push(TABLE);
+            varint::put(&mut self.records, table.id());
+            varint::put_bytes(&mut self.records, &serde_json::to_vec::<Definition>(table)?);
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, tag: u8, position: Position) {
+        if let Some(transaction) = self.begun.take() {
+            self.records.push(BEGIN);
+            varint::put(&mut self.records, transaction.id);
+            varint::put(&mut self.records, transaction.commit_time.0 as u64);
+        }
+        let (first, last) = self.range.unwrap_or((position, position));
+        self.range = Some((first, position));
+        self.records.push(tag);
+        varint::put(&mut self.records, (position.point - last.point) as u64);
+        varint::put(&mut self.records, position.index.into());
+    }
+}
+
+/// Reads the records of one block after another, remembering the file's table definitions.
+#[derive(Default)]
+pub struct Decoder {
+    pub records: Vec<u8>,
+    consumed: usize,
+    position: Position,
+    tables: HashMap<u64, Arc<Table>>,
+    /// Every file repeats its definitions; an unchanged one keeps its identity for consumers.
+    known: HashMap<Vec<u8>, Arc<Table>>,
+}
+
+impl Decoder {
+    /// Starts on the block that was just put into `records`.
+    pub fn next_block(&mut self, first: Position) {
+        self.consumed = 0;
+        self.position = first;
+    }
+
+    pub fn next_file(&mut self) {
+        self.drop_block();
+        self.tables.clear();
+    }
+
+    pub fn drop_block(&mut self) {
+        self.consumed = self.records.len();
+    }
+
+    pub fn has_more(&self) -> bool {
+        self.consumed < self.records.len()
+    }
+
+    /// The next record; `None` if it is malformed.
+    #[inline]
+    pub fn next(&mut self) -> Option<Lcr<'_>> {
+        let mut input = self.records.get(self.consumed..)?;
+        while *input.first()? == TABLE {
+            input = &input[1..];
+            let id = varint::take(&mut input)?;
+            let json = varint::take_bytes(&mut input)?;
+            if !self.known.contains_key(json) {
+                self.known.insert(json.to_vec(), Table::new(serde_json::from_slice(json).ok()?));
+            }
+            self.tables.insert(id, self.known.get(json)?.clone());
+        }
+        let tag = *input.split_off_first()?;
+        let lcr = if tag == BEGIN {
+            let id = varint::take(&mut input)?;
+            Lcr::Begin(Transaction { id, commit_time: Time(varint::take(&mut input)? as i64) })
+        } else {
+            self.position.point = self.position.point.checked_add(varint::take(&mut input)?.into())?;
+            self.position.index = varint::take(&mut input)?.try_into().ok()?;
+            positioned(tag, self.position, &self.tables, &mut input)?
+        };
+        self.consumed = self.records.len() - input.len();
+        Some(lcr)
+    }
+}
+
+#[inline]
+fn positioned<'a>(
+    tag: u8,
+    position: Position,
+    tables: &'a HashMap<u64, Arc<Table>>,
+    input: &mut &'a [u8],
+) -> Option<Lcr<'a>> {
+    let op = match tag {
+        INSERT => Op::Insert,
+        UPDATE => Op::Update,
+        DELETE => Op::Delete,
+        TRUNCATE => Op::Truncate,
+        COMMIT => return Some(Lcr::Commit { position, token: varint::take_bytes(input)? }),
+        IDLE => {
+            let token = varint::take_bytes(input)?;
+            return Some(Lcr::Idle { position, token, time: Time(varint::take(input)? as i64) });
+        }
+        _ => return None,
+    };
+    let table = tables.get(&varint::take(input)?)?;
+    let old = Row::new(varint::take_bytes(input)?);
+    let new = Row::new(varint::take_bytes(input)?);
+    Some(Lcr::Change(Change { position, op, table, old, new }))
+}

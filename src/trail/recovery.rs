@@ -1,0 +1,94 @@
+//! Finds where the last writer stopped, and closes its file.
+//!
+//! Only the newest file can be unfinished, because a file is sealed and synced before the next
+//! appears. In it, a bad block below the trusted length is damage. One above is a torn tail: the
+//! source was never told that it was safe, so it is cut off and captured again.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::block::{self, Packer, Unpacker};
+use super::control::Control;
+use super::file::{self, Header, Previous, TrailFile};
+use super::record::Decoder;
+use super::{Trail, damage};
+use crate::lcr::{Lcr, Mark};
+
+/// The newest file, now sealed.
+pub struct Recovered {
+    pub header: Header,
+    pub end: Previous,
+    /// The last commit or idle mark in the trail.
+    pub mark: Mark,
+}
+
+/// `None` if the trail has no file yet. With `past_damage`, synced bytes are not checked.
+pub fn recover(trail: &Trail, control: &Control, past_damage: bool) -> Result<Option<Recovered>> {
+    let state = trail.state()?;
+    let trusted = control.published().max(state.as_ref().map(|state| state.synced));
+    let newest = trail.seqnos()?.last().copied();
+    if let Some(trusted) = trusted.filter(|trusted| Some(trusted.seqno) > newest) {
+        return Err(file::missing(trail, trusted.seqno));
+    }
+    let Some(seqno) = newest else { return Ok(None) };
+    let mut file = TrailFile::open(trail, seqno)?;
+    let trusted_rba = trusted.filter(|trusted| trusted.seqno == seqno).map_or(0, |trusted| trusted.rba);
+    let (synced_rba, mut mark) = match state.filter(|state| state.synced.seqno == seqno) {
+        Some(state) => (state.synced.rba, state.mark),
+        None => (file.start, file.header.resume.clone()),
+    };
+
+    let path = file.path.clone();
+    let mut end = Previous { last: file.header.after(), end: file.start };
+    let (mut unpacker, mut decoder) = (Unpacker::default(), Decoder::default());
+    loop {
+        let frame = match file.frame(end.end, u64::MAX)? {
+            Ok(frame) => frame,
+            Err(_) if end.end >= trusted_rba => break,
+            Err(_) if past_damage => {
+                // The damaged bytes stay, so that a reader which needs them stops as well.
+                let end = Previous { last: mark.position, end: trusted_rba };
+                return Ok(Some(Recovered { header: file.header, end, mark }));
+            }
+            Err(problem) => return Err(damage(&path, end.end, problem)),
+        };
+        let block = block::Header::decode(frame);
+        if block.has(block::SEAL) {
+            break;
+        }
+        if end.end >= synced_rba || block.has(block::DEFINES_TABLES) {
+            unpacker.unpack(frame, &mut decoder.records).map_err(|error| damage(&path, end.end, error))?;
+            decoder.next_block(block.first);
+            advance_mark(&mut decoder, &mut mark)
+                .ok_or_else(|| damage(&path, end.end, "a record is malformed"))?;
+        }
+        end = Previous { last: block.last, end: end.end + block.frame_bytes() };
+    }
+    let writable = OpenOptions::new().write(true).open(&path);
+    seal(trail, &path, &writable.with_context(|| format!("cannot open {}", path.display()))?, end)?;
+    Ok(Some(Recovered { header: file.header, end, mark }))
+}
+
+fn advance_mark(decoder: &mut Decoder, mark: &mut Mark) -> Option<()> {
+    while decoder.has_more() {
+        if let Lcr::Commit { position, token } | Lcr::Idle { position, token, .. } = decoder.next()?
+            && position > mark.position
+        {
+            mark.set(position, token);
+        }
+    }
+    Some(())
+}
+
+/// Ends a file with a seal, gives back the space reserved after it, and syncs it.
+pub fn seal(trail: &Trail, path: &Path, file: &File, at: Previous) -> Result<()> {
+    let mut packer = Packer::new()?;
+    let frame = packer.pack(block::SEAL, at.last, at.last, &[])?;
+    file.write_all_at(frame, at.end)
+        .and_then(|()| file.set_len(at.end + frame.len() as u64))
+        .and_then(|()| trail.disk.sync(path, file))
+        .with_context(|| format!("cannot seal trail file {}", path.display()))
+}

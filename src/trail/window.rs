@@ -1,0 +1,63 @@
+//! Mapped windows onto a trail file. They slide, so that memory does not grow with the file.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+
+use memmap2::{Mmap, MmapMut, MmapOptions};
+
+use super::disk::Disk;
+
+const WINDOW_BYTES: u64 = 4 << 20;
+
+#[derive(Default)]
+pub struct ReadWindow {
+    start: u64,
+    map: Option<Mmap>,
+}
+
+impl ReadWindow {
+    /// The bytes from `start` to `end`, which the caller has checked are published and in the file.
+    pub fn bytes(&mut self, file: &File, start: u64, end: u64) -> io::Result<&[u8]> {
+        let covers = |map: &Mmap| self.start <= start && end <= self.start + map.len() as u64;
+        let map = match self.map.take().filter(covers) {
+            Some(map) => map,
+            None => {
+                self.start = start;
+                let length = (end - start).max(WINDOW_BYTES) as usize;
+                // SAFETY: the mapping may reach past the file's end and over bytes still being
+                // written, but only published bytes are touched. The writer never changes those
+                // and never shortens a file below them.
+                unsafe { MmapOptions::new().offset(start).len(length).map(file)? }
+            }
+        };
+        Ok(&self.map.insert(map)[(start - self.start) as usize..(end - self.start) as usize])
+    }
+}
+
+#[derive(Default)]
+pub struct WriteWindow {
+    start: u64,
+    map: Option<MmapMut>,
+}
+
+impl WriteWindow {
+    /// Copies `bytes` to `offset`, which is at or after everything written so far.
+    pub fn write(&mut self, disk: &dyn Disk, file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let end = offset + bytes.len() as u64;
+        let map = match self.map.take().filter(|map| end <= self.start + map.len() as u64) {
+            Some(map) => map,
+            None => {
+                self.start = offset;
+                let length = (bytes.len() as u64).max(WINDOW_BYTES);
+                disk.reserve(file, offset, offset + length)?;
+                // SAFETY: the range was just reserved, the trail's lock makes this the only writer,
+                // and readers keep below the published length, which is at most `offset`.
+                unsafe { MmapOptions::new().offset(offset).len(length as usize).map_mut(file)? }
+            }
+        };
+        let range = (offset - self.start) as usize..(end - self.start) as usize;
+        self.map.insert(map)[range].copy_from_slice(bytes);
+        Ok(())
+    }
+}

@@ -1,0 +1,18 @@
+//! Homes, databases and pipelines for tests that drive the real binary.
+
+mod database;
+mod home;
+mod pipeline;
+mod server;
+
+pub use database::{Db, Engine, Session};
+pub use home::{Home, Output, eventually, kill};
+pub use pipeline::{Pipeline, Plan};
+pub use server::Server;
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}

@@ -1,0 +1,126 @@
+//! A private PostgreSQL server on a free loopback port, gone when it is dropped.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65534;
+
+pub struct Server {
+    folder: tempfile::TempDir,
+    pub port: u16,
+}
+
+/// Below the range that the kernel hands out, so that no client takes it while a server restarts.
+fn free_port() -> u16 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next =
+        || (10_000 + (std::process::id() * 211 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 20_000) as u16;
+    std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+}
+
+fn give_to_server(path: &Path) {
+    if rustix::process::geteuid().is_root() {
+        chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+}
+
+impl Server {
+    /// `settings` are lines for postgresql.conf.
+    pub fn start(settings: &str) -> Arc<Self> {
+        let server = Self {
+            folder: tempfile::Builder::new().prefix("redotrail-pg").tempdir().unwrap(),
+            port: free_port(),
+        };
+        give_to_server(server.folder.path());
+        server.run(
+            "initdb",
+            &["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"],
+        );
+        let (port, sockets) = (server.port, server.folder.path().display());
+        let usual = format!(
+            "port = {port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = '{sockets}'\nwal_level = logical\nfsync = off\nshared_buffers = 32MB"
+        );
+        server.write("data/postgresql.conf", &format!("{usual}\n{settings}\n"));
+        server.up();
+        Arc::new(server)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o600)).unwrap();
+        give_to_server(&self.path(name));
+    }
+
+    /// One of PostgreSQL's programs, set up to reach this server.
+    pub fn program(&self, name: &str) -> Command {
+        let bin = std::env::var_os("REDOTRAIL_TEST_PG_BIN")
+            .expect("this test needs PostgreSQL: run it with tests/run");
+        let mut command = self.as_owner(Path::new(&bin).join(name));
+        command
+            .env("PGHOST", "127.0.0.1")
+            .env("PGPORT", self.port.to_string())
+            .env("PGUSER", "postgres")
+            .env("HOME", self.folder.path());
+        command
+    }
+
+    pub fn as_owner(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.folder.path());
+        if rustix::process::geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    pub fn run(&self, name: &str, arguments: &[&str]) {
+        let output = self.program(name).args(arguments).output().unwrap();
+        assert!(
+            output.status.success(),
+            "{name}: {}\n{}",
+            String::from_utf8_lossy(&output.stderr),
+            self.log()
+        );
+    }
+
+    pub fn up(&self) {
+        self.run("pg_ctl", &["start", "-w", "-D", "data", "-l", "log"]);
+    }
+
+    /// `mode` is `fast` or `immediate`.
+    pub fn down(&self, mode: &str) {
+        self.run("pg_ctl", &["stop", "-w", "-D", "data", "-m", mode]);
+    }
+
+    pub fn restart(&self, mode: &str) {
+        self.down(mode);
+        self.up();
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap_or_default()
+    }
+
+    pub fn url(&self, user: &str, database: &str) -> String {
+        format!("postgres://{user}@127.0.0.1:{}/{database}", self.port)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.path("data").exists() {
+            let _ = self.program("pg_ctl").args(["stop", "-w", "-D", "data", "-m", "immediate"]).output();
+        }
+    }
+}
