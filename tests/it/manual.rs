@@ -1,1 +1,61 @@
+//! What the repository says about the product is so.
 
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::support::*;
+
+fn files_in(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(folder))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect()
+}
+
+#[test]
+fn the_man_pages_are_those_that_the_binary_writes() {
+    let home = Home::new();
+    assert_eq!(home.run(&["manpages", home.root.join("pages").to_str().unwrap()], "").status, 0);
+    let pages = files_in(&home.root.join("pages"));
+    assert_eq!(pages.len(), 4);
+    for page in pages {
+        let kept = Path::new(env!("CARGO_MANIFEST_DIR")).join("man").join(page.file_name().unwrap());
+        assert!(
+            fs::read(&kept).ok() == fs::read(page).ok(),
+            "{} is stale; run: cargo run -- manpages man",
+            kept.display()
+        );
+    }
+    assert_has(&home.run(&["completions", "bash"], "").stdout, &["--home"]);
+}
+
+#[test]
+fn the_sample_parameter_files_have_no_mistake_or_notice() {
+    let samples = files_in(Path::new("dirprm"));
+    assert!(samples.len() >= 3);
+    for sample in samples {
+        let output = Home::new().run(&["checkprm", sample.to_str().unwrap()], "");
+        assert_eq!((output.status, output.text), (0, format!("{}: no mistakes.\n", sample.display())));
+    }
+}
+
+#[test]
+fn imports_point_one_way() {
+    let library = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("src/lib.rs")).unwrap();
+    let modules: Vec<&str> = library
+        .lines()
+        .filter_map(|line| line.trim_start_matches("pub ").strip_prefix("mod ")?.strip_suffix(';'))
+        .collect();
+    for (place, module) in modules.iter().enumerate() {
+        let mut unread = files_in(&Path::new("src").join(module));
+        while let Some(path) = unread.pop() {
+            if path.is_dir() {
+                unread.extend(files_in(&path));
+                continue;
+            }
+            let source = fs::read_to_string(&path).unwrap();
+            let above = modules[..place].iter().find(|above| source.contains(&format!("crate::{above}")));
+            assert_eq!(above, None, "{} imports from above", path.display());
+        }
+    }
+}

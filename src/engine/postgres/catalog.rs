@@ -7,7 +7,7 @@ use super::login::{self, Greeting, Mode};
 use super::publication::{Publication, ensure_schema, with_lock_retries};
 use super::resume::Token;
 use super::{Lsn, USER_SCHEMA, checkpoint, qualified, slot};
-use crate::engine::{Catalog, CheckpointRow, Database, Fault, Logging, TableInfo};
+use crate::engine::{Catalog, CheckpointRow, Database, Fault, Logging, TableInfo, literal};
 use crate::home::registry::Registration;
 use crate::lcr::{Mark, Position, TableName};
 use crate::rules::Selection;
@@ -34,17 +34,28 @@ impl Session {
         Ok(Self { database: database.clone(), connection, greeting, notices: Vec::new() })
     }
 
-    fn set_identity(&mut self, leaf: &str, identity: &str) -> Result<()> {
-        // The EXPLAIN fails, and so undoes the change, if the application's deletes now would.
-        let script =
-            format!("ALTER TABLE ONLY {leaf} REPLICA IDENTITY {identity}; EXPLAIN DELETE FROM ONLY {leaf}");
-        match with_lock_retries(|| self.connection.script(&script)) {
-            Err(error) if UNIDENTIFIED.iter().any(|code| Fault::has_code(&error, code)) => bail!(
-                "{leaf} is published, and with this setting its updates and deletes would fail: {error}. \
-                 Take it out of the extract or publication first"
-            ),
-            result => result.map(drop).with_context(|| format!("cannot change what {leaf} logs")),
-        }
+    fn set_identity(&mut self, leaf: &str, is_full: bool) -> Result<()> {
+        // The EXPLAIN fails, and so undoes the change, if the application's deletes now would. Where
+        // a capture has an event trigger, that has undone it already.
+        let script = format!(
+            "ALTER TABLE ONLY {leaf} REPLICA IDENTITY {}; EXPLAIN DELETE FROM ONLY {leaf}; \
+             SELECT relreplident = 'f' FROM pg_class WHERE oid = {}::regclass",
+            if is_full { "FULL" } else { "DEFAULT" },
+            literal(leaf)
+        );
+        let is_set = match with_lock_retries(|| self.connection.script(&script)) {
+            Err(error) if UNIDENTIFIED.iter().any(|code| Fault::has_code(&error, code)) => false,
+            rows => rows
+                .with_context(|| format!("cannot change what {leaf} logs"))?
+                .last()
+                .is_some_and(|row| row.is(0) == is_full),
+        };
+        ensure!(
+            is_set,
+            "{leaf} is published, and with this setting its updates and deletes would fail. Take it out of the \
+             extract or publication first"
+        );
+        Ok(())
     }
 
     /// Without rules, every table that can be published as it is.
@@ -158,7 +169,7 @@ impl Catalog for Session {
                 if let Some(fix) = row.optional(4) {
                     bail!("only its owner can change what {leaf} logs. Run: {fix}");
                 }
-                self.set_identity(leaf, if wants_all { "FULL" } else { "DEFAULT" })?;
+                self.set_identity(leaf, wants_all)?;
             }
         }
         Ok(())

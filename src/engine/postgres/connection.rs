@@ -205,10 +205,11 @@ impl Connection {
         loop {
             let seen = match self.message()? {
                 (READY, _) => return outcome,
-                (ERROR, body) => match server_error(body) {
-                    error if Fault::kind_of(&error) == Some(FaultKind::Disconnected) => return Err(error),
-                    error => Err(error),
-                },
+                // After anything worse than an ERROR the server hangs up, and never comes to rest.
+                (ERROR, body) if error_field(body, b'V').as_deref() != Some("ERROR") => {
+                    return Err(server_error(body));
+                }
+                (ERROR, body) => Err(server_error(body)),
                 (tag, body) => see(tag, body),
             };
             outcome = outcome.and(seen);
@@ -288,12 +289,14 @@ impl Drop for Connection {
     }
 }
 
+fn error_field(body: &[u8], tag: u8) -> Option<String> {
+    let found = body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[tag]));
+    found.map(|text| String::from_utf8_lossy(text).into_owned())
+}
+
 /// An ErrorResponse or NoticeResponse as a `Fault`.
 pub fn server_error(body: &[u8]) -> anyhow::Error {
-    let field = |tag: u8| {
-        let found = body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[tag]));
-        found.map(|text| String::from_utf8_lossy(text).into_owned())
-    };
+    let field = |tag| error_field(body, tag);
     let code = field(b'C').unwrap_or_default();
     let kind = match code.as_str() {
         "08P01" => FaultKind::Refused,

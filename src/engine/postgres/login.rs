@@ -116,6 +116,9 @@ fn start(
         search_path: row.text(2).to_owned(),
     };
     ensure!(greeting.version >= OLDEST_VERSION, "PostgreSQL 14 or later is needed");
+    if greeting.version >= 170_000 {
+        connection.script("SET transaction_timeout = 0")?;
+    }
     connection.timeout = None;
     Ok((connection, greeting))
 }

@@ -176,9 +176,9 @@ impl Session {
                                 .collect::<Vec<_>>()
                                 .join("|"))
                         })?
-                        .collect()
+                        .collect::<rusqlite::Result<_>>()
                 };
-                read().map_err(|error: rusqlite::Error| error.to_string())
+                read().map_err(|error| error.to_string())
             }
         }
     }

@@ -5,8 +5,8 @@ mod home;
 mod pipeline;
 mod server;
 
-pub use database::{Db, Engine, Session};
-pub use home::{Home, Output, eventually, kill};
+pub use database::{Db, Engine};
+pub use home::{Home, eventually, kill};
 pub use pipeline::{Pipeline, Plan};
 pub use server::Server;
 
