@@ -5,7 +5,7 @@
 //! command that starts replication until the backlog's last row is visible on the target.
 
 #[path = "../it/support/mod.rs"]
-#[expect(dead_code, reason = "the tests use the rest")]
+#[expect(unused, reason = "the tests use the rest")]
 mod support;
 
 use std::time::{Duration, Instant};

@@ -118,12 +118,12 @@ fn random_kills_lose_and_repeat_nothing(source: Engine, target: Engine) {
     });
 }
 
-fn a_transaction_cut_by_a_kill_arrives_whole_and_once(source: Engine, target: Engine) {
+fn a_transaction_cut_by_a_kill_arrives_whole_and_once(engine: Engine) {
     const ROWS: usize = 150_000;
     let schema = "CREATE TABLE t (n integer, pad text)";
     let pipeline =
-        Pipeline::planned(source, target, [schema; 2], &Plan { manager: MANAGER, ..Plan::default() });
-    let pad = if source == Sqlite { "hex(randomblob(16))" } else { "md5(i::text)" };
+        Pipeline::planned(engine, engine, [schema; 2], &Plan { manager: MANAGER, ..Plan::default() });
+    let pad = if engine == Sqlite { "hex(randomblob(16))" } else { "md5(i::text)" };
     pipeline.source.run(&format!("WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {ROWS}) INSERT INTO t SELECT i, {pad} FROM n"));
     eventually("the transaction spans files", || pipeline.trail_files().len() > 1);
     pipeline.kill("ext1");
@@ -137,14 +137,19 @@ fn a_transaction_cut_by_a_kill_arrives_whole_and_once(source: Engine, target: En
 
 on_every_pair!(random_kills_lose_and_repeat_nothing);
 
-mod cut_transaction {
-    use super::*;
+/// The most memory that the group's process has held, in megabytes.
+fn peak_mb(pipeline: &Pipeline, group: &str) -> u64 {
+    let status = pipeline.read(&format!("/proc/{}/status", pipeline.pid(group).unwrap()));
+    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
+}
 
-    fn arrives_whole_and_once(engine: Engine) {
-        a_transaction_cut_by_a_kill_arrives_whole_and_once(engine, engine);
-    }
-
-    on_each_engine!(arrives_whole_and_once);
+fn a_large_transaction_passes_in_bounded_memory(engine: Engine) {
+    let pipeline = Pipeline::with_schema(engine, engine, "CREATE TABLE t (id integer PRIMARY KEY, pad text)");
+    let pad = "x".repeat(10_000);
+    pipeline.apply(&[&format!("WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 25000) INSERT INTO t SELECT i, '{pad}' FROM n")]);
+    assert_eq!(pipeline.target.value("SELECT sum(length(pad)) FROM t"), "250000000");
+    let peaks = ["ext1", "rep1"].map(|group| peak_mb(&pipeline, group));
+    assert!(peaks.iter().all(|peak| *peak < 125), "half of the transaction was in memory: {peaks:?} MB");
 }
 
 /// A copy of a running home stands for an old replicat that was wrongly thought dead.
@@ -183,7 +188,11 @@ fn a_replaced_replicat_is_fenced_out(engine: Engine) {
     assert_eq!(pipeline.target.table("t"), ["1", "2"]);
 }
 
-on_each_engine!(a_replaced_replicat_is_fenced_out);
+on_each_engine!(
+    a_transaction_cut_by_a_kill_arrives_whole_and_once,
+    a_large_transaction_passes_in_bounded_memory,
+    a_replaced_replicat_is_fenced_out
+);
 
 fn restart_servers(pipeline: &Pipeline, await_progress: &dyn Fn()) {
     let servers: Vec<_> = [&pipeline.source, &pipeline.target]
