@@ -68,6 +68,28 @@ fn every_conflict_clause_on_every_kind_of_unique_index_is_followed() {
 }
 
 #[test]
+fn triggers_never_scan_the_application_s_table() {
+    let pipeline = pipeline(
+        "CREATE TABLE a (id INTEGER PRIMARY KEY, u UNIQUE, c COLLATE NOCASE UNIQUE);
+         CREATE TABLE b (id, u, c, PRIMARY KEY (c COLLATE NOCASE, id), UNIQUE (u)) WITHOUT ROWID;
+         CREATE TABLE c (id UNIQUE, u, c); CREATE UNIQUE INDEX i ON c (lower(c), u) WHERE u > 0;",
+    );
+    let application = rusqlite::Connection::open(pipeline.source.file()).unwrap();
+    for table in ["a", "b", "c"] {
+        pipeline.source.run(&format!("WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 500) INSERT INTO {table} SELECT i, i, 'c' || i FROM n"));
+        let key = if table == "b" { "u" } else { "id" };
+        for sql in [
+            format!("REPLACE INTO {table} VALUES (1, 2, 'C3')"),
+            format!("UPDATE {table} SET c = 'x' WHERE {key} = 9"),
+        ] {
+            let mut statement = application.prepare(&sql).unwrap();
+            assert_eq!(statement.execute([]), Ok(1));
+            assert!(statement.get_status(rusqlite::StatementStatus::VmStep) < 1500, "{sql}");
+        }
+    }
+}
+
+#[test]
 fn changes_reach_the_right_row_after_vacuum_renumbers_rowids() {
     let pipeline = pipeline("CREATE TABLE t (v TEXT)");
     pipeline.apply(&[

@@ -203,20 +203,23 @@ impl Triggers<'_> {
         )
     }
 
+    /// One statement for each index, leaving out what an earlier one has noted. Joined by OR, terms
+    /// with a collation would make newer versions of SQLite scan the table.
     fn note_candidates(&self, condition: &str) -> String {
         let Self { layout, tab, .. } = self;
-        let by_rowid = layout.rowid.map(|_| self.same_row("NEW"));
-        let collides =
-            joined(layout.unique.iter().map(|index| self.collides(index)).chain(by_rowid), " OR ", |term| {
-                term
-            });
-        format!(
-            "INSERT INTO redotrail_candidates (tab, rid, {}) SELECT {tab}, {}, {} FROM {} WHERE ({collides}) AND {condition};",
-            value_columns(layout.fields.len()),
-            layout.rowid.unwrap_or("NULL"),
-            self.old_values(|column| layout.column(column)).join(", "),
-            quote(&layout.name)
-        )
+        let by_rowid = layout.rowid.map(|_| format!("({})", self.same_row("NEW")));
+        let collisions: Vec<String> =
+            layout.unique.iter().map(|index| self.collides(index)).chain(by_rowid).collect();
+        joined(collisions.iter().enumerate(), " ", |(place, collides)| {
+            format!(
+                "INSERT INTO redotrail_candidates (tab, rid, {}) SELECT {tab}, {}, {} FROM {} WHERE {collides} AND {condition}{};",
+                value_columns(layout.fields.len()),
+                layout.rowid.unwrap_or("NULL"),
+                self.old_values(|column| layout.column(column)).join(", "),
+                quote(&layout.name),
+                joined(&collisions[..place], "", |earlier| format!(" AND {earlier} IS NOT 1"))
+            )
+        })
     }
 
     /// A candidate is gone if no row has its identity, or if the new row has taken it.
