@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::lcr::{Change, Mark, Position, Time};
-use crate::trail::{Header, Location};
+use crate::trail::{Header, Location, Trail};
 
 const FORMAT_VERSION: u32 = 1;
 const WAY_OUT: &str = "Reload the target and reposition the replicat (see \"Starting afresh\" in the manual)";
@@ -49,6 +49,19 @@ impl Applied {
         }
     }
 
+    /// Fails unless `trail` is the one that was being read, and still has the file to resume in.
+    pub fn check_trail(&self, trail: &Trail) -> Result<()> {
+        let Some(trail_id) = &self.trail_id else { return Ok(()) };
+        let wanted = self.location.seqno;
+        let nearest = trail.seqnos()?.into_iter().min_by_key(|seqno| seqno.abs_diff(wanted));
+        ensure!(
+            trail.header(nearest.unwrap_or(wanted))?.trail_id == *trail_id,
+            "the trail was removed and started again since this replicat last read it. To read the new one from its \
+             beginning, run ALTER REPLICAT name, EXTSEQNO 0"
+        );
+        trail.header(wanted).map(drop)
+    }
+
     pub fn decode(state: &str) -> Result<Self> {
         let fields: serde_json::Value =
             serde_json::from_str(state).context("the checkpoint in the target is damaged")?;
@@ -74,18 +87,10 @@ impl Continuity {
         Self { resumed, has_seen_file: false, is_awaiting: false }
     }
 
-    pub fn file(&mut self, header: &Header) -> Result<()> {
-        if std::mem::replace(&mut self.has_seen_file, true) {
-            return Ok(());
+    pub fn file(&mut self, header: &Header) {
+        if !std::mem::replace(&mut self.has_seen_file, true) {
+            self.is_awaiting = self.resumed.last_change.is_some_and(|last| header.after() < last.position);
         }
-        let Some(trail_id) = &self.resumed.trail_id else { return Ok(()) };
-        ensure!(
-            *trail_id == header.trail_id,
-            "the trail was removed and started again since this replicat last read it. To read the new one from its \
-             beginning, run ALTER REPLICAT name, EXTSEQNO 0"
-        );
-        self.is_awaiting = self.resumed.last_change.is_some_and(|last| header.after() < last.position);
-        Ok(())
     }
 
     #[inline]

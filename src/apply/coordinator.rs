@@ -15,6 +15,7 @@ use super::routes::Routes;
 use super::{careful, sets};
 use crate::engine::{Fault, FaultKind, Target};
 use crate::home::log;
+use crate::home::registry::Replicat;
 use crate::lcr::{Change, Lcr, Position, Time, Transaction};
 use crate::metrics::{Counts, Flow, Tally};
 use crate::params::Settings;
@@ -27,8 +28,8 @@ const DURABLE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Options<'a> {
     pub settings: &'a Settings,
-    /// Until a change has been taken, transactions committed before this are passed over.
-    pub begin: Option<Time>,
+    /// Says where to begin, until a change has been taken.
+    pub group: &'a Replicat,
 }
 
 #[must_use]
@@ -111,7 +112,7 @@ impl<'a> Coordinator<'a> {
     }
 
     pub fn file(&mut self, header: &Header) -> Result<()> {
-        self.continuity.file(header)?;
+        self.continuity.file(header);
         if self.routes.selection.rules.is_empty() {
             let settings = self.options.settings;
             self.routes.selection =
@@ -223,9 +224,11 @@ impl<'a> Coordinator<'a> {
     /// Whether the transaction at hand comes before where the operator told the group to begin.
     fn is_before_start(&self) -> bool {
         match self.transaction {
-            Some(transaction) => self.options.begin.is_some_and(|begin| transaction.commit_time < begin),
-            // Only part of it lies after EXTSEQNO and EXTRBA.
-            None => self.gathered.mark.position == Position::default() || self.options.begin.is_some(),
+            Some(transaction) => {
+                self.options.group.begin.is_some_and(|begin| transaction.commit_time < begin)
+            }
+            // Only part of it lies after the starting point, which is right only if that is a position.
+            None => self.options.group.after.is_none(),
         }
     }
 

@@ -85,9 +85,11 @@ impl<'a> Session<'a> {
         // A power cut may have moved the file's blocks, so only the file is taken from the hint.
         resume.location = Location { rba: 0, ..resume.location }.max(replicat.start);
         let skip_before = resume.last_change.map_or(resume.mark.position, |last| last.position);
-        let reader = Reader::open(&job.home.trail(&replicat.trail), resume.location, skip_before)?;
+        let trail = job.home.trail(&replicat.trail);
+        resume.check_trail(&trail)?;
+        let reader = Reader::open(&trail, resume.location, skip_before)?;
         let coordinator =
-            Coordinator::new(target, Options { settings: &job.settings, begin: replicat.begin }, resume);
+            Coordinator::new(target, Options { settings: &job.settings, group: replicat }, resume);
         Ok(Self {
             job,
             trail: &replicat.trail,
@@ -100,8 +102,6 @@ impl<'a> Session<'a> {
 
     fn run(mut self) -> Result<()> {
         self.save()?;
-        // One record is read first, so that START reports a trail that is missing or not ours.
-        self.read(1)?;
         self.job.connected();
         while !self.job.life.must_stop() {
             let is_suspended = self.job.status().suspended && !self.coordinator.is_mid_transaction();
@@ -111,7 +111,7 @@ impl<'a> Session<'a> {
             if is_suspended {
                 std::thread::sleep(PATIENCE);
             } else if is_dry {
-                self.reader.wait(PATIENCE);
+                self.reader.wait(PATIENCE)?;
             }
         }
         self.flush()?;

@@ -74,7 +74,13 @@ fn position(home: &Home, replicat: &mut Replicat, start: Start, asked: Time) -> 
             (location, None, None)
         }
         Start::Since(time) => (file_begun_by(time)?, Some(time), None),
-        Start::After(position) => (file_begun_by(asked)?, None, Some(position)),
+        Start::After(position) => match seqnos.last() {
+            // A new epoch begins in a new file, so the older ones need not even be readable.
+            Some(newest) if trail.header(*newest)?.resume.position.epoch < position.epoch => {
+                (Location { seqno: newest + 1, rba: 0 }, None, Some(position))
+            }
+            _ => (file_begun_by(asked)?, None, Some(position)),
+        },
     };
     Ok(())
 }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::{File, OpenOptions, TryLockError};
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
@@ -84,6 +85,11 @@ impl Control {
             // A reader that is not woken wakes at its timeout.
             let _ = futex::wake(&page.generation, futex::Flags::empty(), i32::MAX as u32);
         }
+    }
+
+    /// Whether the page's file was deleted, so that no writer will ever use this page again.
+    pub fn is_orphaned(&self) -> Result<bool> {
+        Ok(self.file.metadata()?.nlink() == 0)
     }
 
     pub fn withdraw(&self) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::block::{self, Unpacker};
 use super::control::Control;
@@ -82,8 +82,15 @@ impl Reader {
     }
 
     /// After `Event::End`, sleeps until the writer publishes more, or for `timeout`.
-    pub fn wait(&self, timeout: Duration) {
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
         self.control.wait(self.generation, timeout);
+        let is_orphaned = self.control.generation() == self.generation && self.control.is_orphaned()?;
+        ensure!(
+            !is_orphaned,
+            "the files of trail {} were deleted while it was being read",
+            self.trail.path().display()
+        );
+        Ok(())
     }
 
     #[inline]

@@ -264,7 +264,7 @@ fn a_sleeping_reader_is_woken() {
     let (started, timeout) = (Instant::now(), Duration::from_secs(120));
     std::thread::scope(|scope| {
         scope.spawn(|| fixture.writer(false).unwrap());
-        reader.wait(timeout);
+        reader.wait(timeout).unwrap();
     });
     assert!(started.elapsed() < timeout);
     assert!(matches!(reader.next().unwrap(), Event::File(_)));

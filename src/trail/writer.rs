@@ -4,6 +4,7 @@
 //! holds, and only recovery finds out.
 
 use std::fs::{File, OpenOptions};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -11,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::block::Packer;
 use super::control::Control;
-use super::file::{FORMAT_VERSION, Header, Previous, Source};
+use super::file::{FORMAT_VERSION, Header, Previous, Source, missing};
 use super::folder::State;
 use super::record::Encoder;
 use super::window::WriteWindow;
@@ -258,6 +259,10 @@ impl Syncer {
             // The data goes first: a state file that ran ahead would make a torn tail look like damage.
             let synced = self.trail.disk.sync(&file.path, &file.handle);
             synced.with_context(|| format!("cannot sync trail file {}", file.path.display()))?;
+            // A file that someone has deleted takes writes and syncs as if nothing were wrong.
+            let is_gone =
+                file.handle.metadata()?.nlink() == 0 && lock(&self.published).end.seqno == end.seqno;
+            ensure!(!is_gone, missing(&self.trail, end.seqno));
             self.trail.save_state(&State {
                 version: FORMAT_VERSION,
                 synced: end,

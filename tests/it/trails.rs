@@ -63,6 +63,31 @@ fn an_extract_does_not_go_on_after_losing_its_trail() {
     assert_eq!(pipeline.target.table("t"), ["4|NULL"]);
 }
 
+#[test]
+fn deleting_a_trail_in_use_stops_both_its_groups_before_anything_is_acknowledged() {
+    let pipeline = Pipeline::with_schema(Sqlite, Sqlite, "CREATE TABLE t (n)");
+    pipeline.apply(&["INSERT INTO t VALUES (1)"]);
+    fs::remove_file(&pipeline.trail_files()[0]).unwrap();
+    pipeline.source.run("INSERT INTO t VALUES (2)");
+    assert_has(&pipeline.abend_of("ext1"), &["aa000000000 is missing"]);
+    assert_eq!(pipeline.source.value("SELECT count(*) FROM redotrail_changes WHERE id > (SELECT acknowledged FROM redotrail_readers) AND v1 = 2"), "1");
+    fs::remove_dir_all(pipeline.root.join("dirdat")).unwrap();
+    assert_has(&pipeline.abend_of("rep1"), &["were deleted"]);
+}
+
+#[test]
+fn starting_afresh_gets_past_damage_in_the_newest_file() {
+    let pipeline = three_files();
+    pipeline.gather(&["INSERT INTO t VALUES (4, randomblob(2000))"]);
+    pipeline.ok("STOP ext1");
+    let path = pipeline.trail_files().pop().unwrap();
+    fs::write(&path, &fs::read(&path).unwrap()[..1500]).unwrap();
+    assert_has(&pipeline.fails("START ext1"), &["aa000000003 is damaged"]);
+    pipeline.ok("ALTER EXTRACT ext1, BEGIN NOW\nALTER REPLICAT rep1, BEGIN NOW\nSTART ER *");
+    pipeline.apply(&["INSERT INTO t VALUES (5, NULL)"]);
+    assert_eq!(pipeline.target.table("t"), ["5|NULL"]);
+}
+
 /// A power cut can take from the trail what a replicat has already applied. Putting back a copy of
 /// the home's files, and of the source as it was before it heard of later progress, does the same.
 fn replicat_ahead_of_its_trail(second_row_again: &str) -> Pipeline {

@@ -23,12 +23,17 @@ CREATE PUBLICATION "{id}" FOR TABLE redotrail."{id}" {publication_options};
 CREATE FUNCTION redotrail."{id}_survey"(relids oid[])
 RETURNS TABLE (relid oid, name text, wanted boolean, member oid, identified boolean, shape jsonb,
                tampered boolean, stale boolean)
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $survey$
-    WITH rules AS MATERIALIZED (
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp
+-- Planning this costs more than running it, and compiling it far more.
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $survey$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY WITH rules AS MATERIALIZED (
         SELECT body::jsonb AS rules FROM redotrail."{id}" WHERE kind = 'rules' AND relid = 0
     ), recorded AS (
         SELECT DISTINCT ON (relid) relid, body::jsonb AS shape FROM redotrail."{id}"
-        WHERE kind = 'shape' AND (relids IS NULL OR relid = ANY (relids)) ORDER BY relid, seq DESC
+        WHERE kind = 'shape' AND relid = ANY (coalesce(relids, ARRAY(SELECT relid FROM redotrail."{id}" WHERE kind = 'shape')))
+        ORDER BY relid, seq DESC
     ), live AS (
         SELECT c.oid AS relid, c.oid::regclass::text AS name, m.oid AS member,
             (SELECT coalesce(bool_and(NOT (rule ->> 'exclude')::boolean), false)
@@ -49,7 +54,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $survey$
         JOIN pg_class root ON root.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid ELSE c.oid END
         JOIN pg_namespace n ON n.oid = root.relnamespace
         LEFT JOIN pg_publication_rel m ON m.prrelid = c.oid AND m.prpubid = (SELECT oid FROM pg_publication WHERE pubname = '{id}')
-        WHERE c.relkind = 'r' AND c.relpersistence = 'p' AND {user_schema} AND (relids IS NULL OR c.oid = ANY (relids))
+        WHERE c.relkind = 'r' AND c.relpersistence = 'p' AND {user_schema}
+          AND c.oid = ANY (coalesce(relids, ARRAY(SELECT oid FROM pg_class WHERE relkind = 'r')))
     ), compared AS (
         SELECT relid, name, coalesce(wanted, false) AS wanted, member, identified, coalesce(live.shape, 'null') AS shape,
             coalesce(recorded.shape, 'null') AS was
@@ -58,13 +64,15 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $survey$
     SELECT relid, name, wanted, member, identified, shape,
         name IS NOT NULL AND was <> 'null' AND was -> 'member' IS DISTINCT FROM shape -> 'member',
         shape <> was OR wanted <> (member IS NOT NULL) OR wanted AND NOT identified
-    FROM compared
+    FROM compared;
+END
 $survey$;
 
 -- Brings one table in line with the rules. With copy_rows, a table that joins the publication has
 -- its rows put through the journal, under a lock, so that the stream has each row exactly once.
 CREATE FUNCTION redotrail."{id}_follow"(target oid, copy_rows boolean) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '500ms' SET row_security = on {value_settings}
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '500ms' SET row_security = on
+{value_settings}
 AS $follow$
 DECLARE
     t record;

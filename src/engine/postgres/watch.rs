@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -23,6 +23,9 @@ use crate::lcr::Time;
 const STATUS_INTERVAL: Duration = Duration::from_millis(400);
 const FIRST_SURVEY: Duration = Duration::from_millis(100);
 const SURVEY_INTERVAL: Duration = Duration::from_secs(3);
+/// A large catalog is looked at less often, to keep the load on the source small.
+const SURVEY_REST_FACTOR: u32 = 50;
+const LONGEST_SURVEY_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Reports our safe position on a timer of its own. While the extract is held up, the server's
 /// request for a reply is stuck behind unread changes, and a silent client is disconnected.
@@ -99,8 +102,11 @@ impl Surveyor {
         std::thread::spawn(move || {
             let (mut warned, mut pause) = (HashSet::new(), FIRST_SURVEY);
             while dropped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-                pause = SURVEY_INTERVAL;
-                match survey(&mut connection, &capture, &mut warned) {
+                let started = Instant::now();
+                let surveyed = survey(&mut connection, &capture, &mut warned);
+                pause =
+                    (started.elapsed() * SURVEY_REST_FACTOR).clamp(SURVEY_INTERVAL, LONGEST_SURVEY_INTERVAL);
+                match surveyed {
                     Ok(details) => lock(&shared).details = details,
                     Err(error) if Fault::kind_of(&error) == Some(FaultKind::Busy) => {}
                     Err(error) => return lock(&shared).failure = Some(error),
