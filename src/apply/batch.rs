@@ -32,7 +32,7 @@ impl Entry<'_> {
             Op::Insert => Some(Action::Insert),
             Op::Update => Some(Action::Update),
             Op::Delete => Some(Action::Delete),
-            Op::Truncate => None,
+            Op::Truncate | Op::Create => None,
         }
     }
 }
@@ -64,13 +64,20 @@ impl Batch {
             }
         };
         let (old, new) = (map(change.old)?, map(change.new)?);
-        let columns = route.table.columns.len();
+        // Without the target's key, the values that tell the source's rows apart must all be there:
+        // a whole row will do with some columns left out, but a key will not.
         let finds_row = || {
-            columns == 0 || Row::new(&self.rows[old.clone()]).values(columns).any(|value| value.is_present())
+            let mapped = Row::new(&self.rows[old.clone()]);
+            let present =
+                |row: Row<'_>, columns| row.values(columns).filter(|value| value.is_present()).count();
+            let columns = route.source.columns.len();
+            route.table.has_key(mapped)
+                || [columns, present(mapped, route.table.columns.len())]
+                    .contains(&present(change.old, columns))
         };
         ensure!(
             matches!(change.op, Op::Insert | Op::Truncate) || finds_row(),
-            "the {} at position {} carries no old value that {} has, so its row cannot be found. Map the source's key \
+            "the {} at position {} carries too few old values to find its row in {}. Map the source's key \
              columns, and run ADD TRANDATA {} on the source",
             change.op.name(),
             change.position,

@@ -105,6 +105,15 @@ fn pairs<'a>(values: impl Iterator<Item = (&'a str, Value<'a>, crate::lcr::Kind)
     format!("({})", shown.join(", "))
 }
 
+pub fn shared_truncation(route: &Route) -> anyhow::Error {
+    let message = format!(
+        "the source truncated {}, but the target's {} also holds the rows of other tables. Delete that table's rows \
+         there, and put IGNORETRUNCATES before the MAP",
+        route.source.name, route.table.name
+    );
+    Fault::error(FaultKind::Refused, message)
+}
+
 /// The message for a value of the source's `row` that its target column cannot hold.
 pub fn misfit(route: &Route, change: &Change<'_>, row: Row<'_>, misfit: &Misfit) -> String {
     let source = &route.source;

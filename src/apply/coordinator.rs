@@ -12,11 +12,11 @@ use super::batch::Batch;
 use super::checkpoint::{Applied, Continuity, LastChange};
 use super::netted::Netting;
 use super::routes::Routes;
-use super::{careful, sets};
+use super::{careful, conflict, sets};
 use crate::engine::{Fault, FaultKind, Target};
 use crate::home::log;
 use crate::home::registry::Replicat;
-use crate::lcr::{Change, Lcr, Position, Time, Transaction};
+use crate::lcr::{Change, Lcr, Op, Position, Time, Transaction};
 use crate::metrics::{Counts, Flow, Tally};
 use crate::params::Settings;
 use crate::rules::Selection;
@@ -30,6 +30,8 @@ pub struct Options<'a> {
     pub settings: &'a Settings,
     /// Says where to begin, until a change has been taken.
     pub group: &'a Replicat,
+    /// The target is the source's own database.
+    pub is_source: bool,
 }
 
 #[must_use]
@@ -73,10 +75,12 @@ pub struct Coordinator<'a> {
 
 impl<'a> Coordinator<'a> {
     pub fn new(target: Box<dyn Target>, options: Options<'a>, resume: Applied) -> Self {
+        let mut routes = Routes::default();
+        routes.is_source = options.is_source;
         Self {
             target,
             options,
-            routes: Routes::default(),
+            routes,
             continuity: Continuity::new(resume.clone()),
             path: Path::Sets,
             batch: Batch::default(),
@@ -182,9 +186,9 @@ impl<'a> Coordinator<'a> {
         Ok(())
     }
 
-    /// Fails if the target can no longer be reached.
+    /// Fails if the target can no longer be reached. Not in mid-transaction.
     pub fn probe(&mut self) -> Result<()> {
-        if self.is_part_sent { Ok(()) } else { self.target.probe() }
+        self.target.probe()
     }
 
     /// Drops what is not committed, and makes the rest durable.
@@ -201,24 +205,38 @@ impl<'a> Coordinator<'a> {
             return Ok(());
         }
         self.last_change = Some(LastChange::of(change));
+        if change.op == Op::Create {
+            self.commit_whole()?;
+            self.send_part()?;
+            return self.routes.check_empty(change.table, &mut *self.target);
+        }
         for number in self.routes.of(change.table, &mut *self.target)? {
             let route = &self.routes.all[number];
             let is_ignored = route.ignored.contains(&change.op);
             self.tally.count(number, change.op, is_ignored);
-            if !is_ignored {
-                self.batch.push(route, change)?;
+            if is_ignored {
+                continue;
             }
+            if change.op == Op::Truncate && self.routes.is_shared(&route.source.name, &route.table.name) {
+                return Err(conflict::shared_truncation(route));
+            }
+            self.batch.push(route, change)?;
         }
         if self.batch.len() - self.whole >= DEFAULT_BATCH_CHANGES || self.batch.bytes() >= MAX_BATCH_BYTES {
             let had_whole = self.whole > 0;
             self.commit_whole()?;
             if !had_whole {
-                self.is_part_sent = true;
-                self.send(self.batch.len())?;
-                self.target.settle()?;
+                self.send_part()?;
             }
         }
         Ok(())
+    }
+
+    /// Sends what there is of the open transaction, which must be all that the batch holds.
+    fn send_part(&mut self) -> Result<()> {
+        self.is_part_sent |= self.batch.len() > 0;
+        self.send(self.batch.len())?;
+        self.target.settle()
     }
 
     /// Whether the transaction at hand comes before where the operator told the group to begin.
@@ -325,18 +343,23 @@ impl<'a> Coordinator<'a> {
     /// After a failure at `position`, goes back to what is settled and on to the next path, if
     /// there is one left. The catalog is read again, since the surprise may have been a schema change.
     fn recover(&mut self, error: anyhow::Error, position: Position) -> Result<Next> {
-        let is_duplicate = Fault::kind_of(&error) == Some(FaultKind::Duplicate);
-        self.path = match self.path {
-            _ if Fault::kind_of(&error).is_none_or(|_| Fault::is_transient(&error)) => return Err(error),
-            Path::Sets => {
+        self.path = match (Fault::kind_of(&error), &self.path) {
+            (None | Some(FaultKind::Disconnected | FaultKind::Busy), _) => return Err(error),
+            (Some(FaultKind::Stale), _) => return self.start_over(),
+            (_, Path::Sets) => {
                 log::report(format_args!(
                     "Reading the batch up to position {position} again, to apply it row by row: {error:#}"
                 ));
                 Path::Careful(position)
             }
-            Path::Careful(until) if is_duplicate => Path::Netted(until, Netting::default()),
+            (Some(FaultKind::Duplicate), Path::Careful(until)) => Path::Netted(*until, Netting::default()),
             _ => return Err(error),
         };
+        self.start_over()
+    }
+
+    /// Rolls back, and goes back to what is settled.
+    pub fn start_over(&mut self) -> Result<Next> {
         (self.whole, self.is_part_sent, self.tally) = (0, true, Tally::default());
         self.drop_transaction()?;
         self.target.forget_tables()?;

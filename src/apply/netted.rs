@@ -54,12 +54,13 @@ impl Netting {
         let place = |row| (table.handle, table.key_of(row).unwrap_or_default().into_owned());
         let mut before = Vec::new();
         if entry.op != Op::Insert {
-            let namesakes = self.held.entry(place(old)).or_default();
-            before = match namesakes
-                .iter()
-                .position(|held| old.is_within(Row::new(&held.row), columns))
-                .map(|found| namesakes.remove(found))
-            {
+            let held = self.held.get_mut(&place(old)).and_then(|namesakes| {
+                namesakes
+                    .iter()
+                    .position(|held| old.is_within(Row::new(&held.row), columns))
+                    .map(|found| namesakes.remove(found))
+            });
+            before = match held {
                 Some(held) if held.op == Op::Insert && table.key_is_unique && table.has_key(old) => {
                     let row = held.row.clone();
                     self.passing.push(held);

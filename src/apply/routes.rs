@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
 
 use crate::engine::{Fault, FaultKind, Target, TargetTable};
 use crate::home::log;
-use crate::lcr::{Op, Table};
+use crate::lcr::{Op, Table, TableName};
 use crate::metrics::Flow;
 use crate::params::Rule;
 use crate::rules::{Mapping, Selection, TargetName};
@@ -29,6 +29,10 @@ pub struct Routes {
     pub all: Vec<Route>,
     /// For each source table's id, its routes in `all`.
     by_table: HashMap<u64, Range<usize>>,
+    /// The target is the source's own database.
+    pub is_source: bool,
+    /// The first source that was seen for each target table, or `None` once there were two.
+    feeders: HashMap<TableName, Option<TableName>>,
     /// What the report has already said.
     reported: foldhash::HashSet<String>,
 }
@@ -46,6 +50,39 @@ impl Routes {
         }
     }
 
+    /// Whether the rows of other source tables may be in `target` too.
+    pub fn is_shared(&self, source: &TableName, target: &TableName) -> bool {
+        self.selection.sends_others_to(target, source)
+            || self.feeders.get(target).is_some_and(|first| first.as_ref() != Some(source))
+    }
+
+    /// A table that the source has made anew must not meet the rows of its predecessor.
+    pub fn check_empty(&self, source: &Table, target: &mut dyn Target) -> Result<()> {
+        let keeps_history =
+            |rule: &&Rule| rule.ignored.iter().any(|op| matches!(op, Op::Delete | Op::Truncate));
+        for rule in self.selection.rules_for(&source.name).into_iter().filter(|rule| !keeps_history(rule)) {
+            let table = match target.table(&TargetName::of(rule, &source.name)) {
+                Err(error) if Fault::kind_of(&error) == Some(FaultKind::Absent) => continue,
+                table => table?,
+            };
+            if !self.is_shared(&source.name, &table.name)
+                && target.has_rows(&table, source.partition.as_ref())?
+            {
+                let (new, old) = source
+                    .partition
+                    .as_ref()
+                    .map_or((&source.name, &table.name), |partition| (partition, partition));
+                let message = format!(
+                    "{new} was created, restored, renamed or attached on the source, and all its rows follow, but the \
+                     target's {old} already holds rows. Empty it and START the replicat; to keep them, put IGNORETRUNCATES \
+                     before the MAP"
+                );
+                return Err(Fault::error(FaultKind::Refused, message));
+            }
+        }
+        Ok(())
+    }
+
     pub fn forget(&mut self) {
         self.all.clear();
         self.by_table.clear();
@@ -55,6 +92,13 @@ impl Routes {
         let mut routes: Vec<Route> = Vec::new();
         for rule in self.selection.rules_for(&source.name) {
             let table = target.table(&TargetName::of(rule, &source.name))?;
+            ensure!(
+                !self.is_source || table.name != source.name,
+                "{} is mapped onto itself, which would repeat its changes for ever. Correct TARGETDB or the MAP",
+                source.name
+            );
+            let feeder = self.feeders.entry(table.name.clone()).or_insert_with(|| Some(source.name.clone()));
+            feeder.take_if(|first| *first != source.name);
             // A table that two rules send to one target is applied once, by the more specific rule.
             if !routes.iter().any(|route| route.table.handle == table.handle) {
                 routes.push(route(self.all.len() + routes.len(), source, table, rule)?);
@@ -64,10 +108,12 @@ impl Routes {
         lines.extend(
             routes.is_empty().then(|| format!("No MAP takes {}; its changes are passed over.", source.name)),
         );
+        // Until some table has been mapped, the likelier cause is a slip in the MAP.
+        let code = if self.feeders.is_empty() { log::ATTENTION } else { log::NOTICE };
         lines
             .into_iter()
             .filter(|line| self.reported.insert(line.clone()))
-            .for_each(|line| log::event(log::NOTICE, line));
+            .for_each(|line| log::event(code, line));
         let range = self.all.len()..self.all.len() + routes.len();
         self.all.extend(routes);
         self.by_table.insert(source.id(), range.clone());

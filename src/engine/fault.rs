@@ -12,6 +12,10 @@ pub enum FaultKind {
     Duplicate,
     /// A statement did not touch the rows that it should have.
     NoMatch,
+    /// A table is not there.
+    Absent,
+    /// A table has changed since it was last looked at.
+    Stale,
     /// The database understood the request and said no.
     Refused,
 }

@@ -55,6 +55,24 @@ impl Database {
         Self { stop, ..self }
     }
 
+    /// Whether `other` is spelled so that it must be this database.
+    pub fn is_at(&self, other: &Address) -> bool {
+        let place = |address: &Address| {
+            let named = |part: &Option<String>, variable| part.clone().or(address.variable(variable));
+            let port = address.port.map(|port| port.to_string());
+            let database = named(&address.database, "PGDATABASE")
+                .or(address.user.clone())
+                .map(|name| self.home.path(name));
+            (
+                address.scheme.clone().unwrap_or(ENGINES[0].scheme().into()),
+                named(&address.host, "PGHOST"),
+                named(&port, "PGPORT"),
+                database,
+            )
+        };
+        place(&self.address) == place(other)
+    }
+
     pub fn catalog(&self) -> Result<Box<dyn Catalog>> {
         self.engine.catalog(self)
     }

@@ -56,6 +56,7 @@ pub trait Catalog {
     fn create_checkpoint_table(&mut self) -> Result<String>;
     /// `None` if there is no checkpoint table.
     fn checkpoints(&mut self) -> Result<Option<Vec<CheckpointRow>>>;
+    fn drop_checkpoint_table(&mut self) -> Result<()>;
     fn delete_checkpoint(&mut self, key: &str) -> Result<()>;
     /// What the user should know about the calls since this was last asked.
     fn take_notices(&mut self) -> Vec<String>;
@@ -70,6 +71,21 @@ pub fn gaps(selection: &Selection, tables: &[TableInfo]) -> Vec<String> {
         selected.filter_map(|table| Some(format!("{} cannot be captured: {}.", table.name, table.obstacle?))),
     )
     .collect()
+}
+
+/// A mistyped TABLE statement must not end the capture of `leaving`, whose changes would be lost.
+pub(super) fn check_not_a_slip(
+    selection: &Selection,
+    tables: &[TableName],
+    leaving: Option<&String>,
+) -> Result<()> {
+    match leaving.zip(selection.unmatched(tables).next()) {
+        Some((table, pattern)) => anyhow::bail!(
+            "TABLE {pattern} matches no table, and {table} would no longer be captured. Correct the statement; if both \
+             are meant, start the extract once without it"
+        ),
+        None => Ok(()),
+    }
 }
 
 pub(super) fn warn_of_gaps(selection: &Selection, tables: &[TableInfo]) {

@@ -176,12 +176,15 @@ pub trait Target {
     /// Empties tables, or just the named partition of each.
     fn truncate(&mut self, tables: &[(&TargetTable, Option<&TableName>)]) -> Result<()>;
     fn settle(&mut self) -> Result<()>;
+    /// Whether the table, or its partition of that name if it has one, holds any row.
+    fn has_rows(&mut self, table: &TargetTable, partition: Option<&TableName>) -> Result<bool>;
     /// A row that has the key of `like`.
     fn fetch(&mut self, table: &TargetTable, like: Row<'_>) -> Result<Option<Vec<u8>>>;
     /// Deletes the row that has all the values of `old` and returns it, with every stored column.
     fn take(&mut self, table: &TargetTable, old: Row<'_>) -> Result<Option<Vec<u8>>>;
     /// Commits together with the checkpoint, if this session still owns it. Returns whether the
-    /// commit is durable, as it always is when `durable` is asked for.
+    /// commit is durable, as it always is when `durable` is asked for. Fails as `Stale` if a table
+    /// that was written has changed since `table` described it: its values may have been cast wrongly.
     fn commit(&mut self, position: &str, state: &str, durable: bool) -> Result<bool>;
     fn rollback(&mut self) -> Result<()>;
     /// Fails if the database can no longer be reached. Only between transactions.
@@ -190,10 +193,11 @@ pub trait Target {
 
 /// The error for a MAP whose target is not there.
 pub(super) fn no_such_table(name: &TargetName, default_schema: &str) -> anyhow::Error {
-    anyhow::anyhow!(
+    let message = format!(
         "the target has no table {}. Create it, or leave its source out with MAPEXCLUDE; then START the replicat",
         name.spelled(default_schema)
-    )
+    );
+    Fault::error(FaultKind::Absent, message)
 }
 
 /// The error for a truncated partition that the target cannot tell from the table's other rows.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::engine::{Capture, CaptureSpec};
+use crate::engine::{Capture, CaptureSpec, Fault};
 use crate::home::Home;
 use crate::home::registry::Extract;
 use crate::job::{self, Job, Launch};
@@ -27,7 +27,13 @@ pub fn run(home: &Home, launch: &Launch) -> Result<()> {
         let extract = job.group.extract().context("the group is not an extract")?;
         let mut outputs = Outputs::open(job, extract)?;
         let safe = SafePoint::new(job, outputs.syncers());
-        safe.keep_syncing(|| job.keep_connected(|| session(job, extract, &mut outputs, &safe)))?;
+        safe.keep_syncing(|| {
+            job.keep_connected(|| match session(job, extract, &mut outputs, &safe) {
+                Err(error) if !Fault::is_transient(&error) => Err(error),
+                // A replicat holds locks in its target for as long as a large transaction is open.
+                ended => outputs.restart().and(ended),
+            })
+        })?;
         outputs.close()?;
         safe.sync().map(drop)
     })

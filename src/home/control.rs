@@ -27,6 +27,8 @@ pub enum GroupRequest {
     Stats {
         reset: bool,
     },
+    /// Answered with the first warnings of this run.
+    Warnings,
     Report,
     Rollover,
     Suspend(bool),

@@ -6,13 +6,14 @@ use std::fmt::Display;
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result};
 
 use super::{Home, Program, ProgramKind, text};
 use crate::lcr::Time;
 
+const WARNINGS_KEPT: usize = 20;
 const OLD_REPORTS_KEPT: u32 = 10;
 
 #[derive(Clone, Copy)]
@@ -50,6 +51,7 @@ struct Log {
     origin: String,
     report: File,
     to_stdout: bool,
+    first_warnings: Mutex<Vec<String>>,
 }
 
 static LOG: OnceLock<Log> = OnceLock::new();
@@ -74,6 +76,7 @@ pub fn open(home: &Home, program: &Program, to_stdout: bool) -> Result<()> {
         origin: format!("{role}, {}.prm", program.name().to_lowercase()),
         report: report.with_context(|| format!("cannot write {}", path.display()))?,
         to_stdout,
+        first_warnings: Mutex::default(),
     });
     let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
     self::report(format!("redotrail {version}: {program}, process {pid}, {}\n", Time::now().local("%F %T")));
@@ -92,9 +95,18 @@ pub fn event(code: Code, message: impl Display) {
     let Some(log) = LOG.get() else { return };
     let line = append(&log.error_log, &log.origin, code, &message.to_string());
     let _ = (&log.report).write_all(line.as_bytes());
+    if let (true, Ok(mut kept)) = (code.number == ATTENTION.number, log.first_warnings.lock()) {
+        kept.push(text::one_line(&message.to_string()));
+        kept.truncate(WARNINGS_KEPT);
+    }
     if log.to_stdout {
         let _ = std::io::stdout().write_all(line.as_bytes());
     }
+}
+
+/// The first of this process's `ATTENTION` messages.
+pub fn first_warnings() -> Vec<String> {
+    LOG.get().and_then(|log| Some(log.first_warnings.lock().ok()?.clone())).unwrap_or_default()
 }
 
 /// Records a shell command, whose passwords the caller has masked.

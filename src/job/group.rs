@@ -140,6 +140,7 @@ impl Shared {
                 }
                 return Ok(json!(statistics.report(Time::now())));
             }
+            GroupRequest::Warnings => return Ok(json!(log::first_warnings())),
             GroupRequest::Report => self.report_statistics(),
             GroupRequest::Rollover => {
                 ensure!(kind == ProgramKind::Extract, "only an extract has a trail to roll over");

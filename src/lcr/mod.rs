@@ -47,6 +47,8 @@ pub enum Op {
     Update,
     Delete,
     Truncate,
+    /// The table is new to the stream and counts as empty; any rows that it has follow as inserts.
+    Create,
 }
 
 impl Op {
@@ -56,11 +58,12 @@ impl Op {
             Op::Update => "update",
             Op::Delete => "delete",
             Op::Truncate => "truncate",
+            Op::Create => "create",
         }
     }
 }
 
-/// A change to one row, or the truncation of a table. A row that `op` does not have is empty.
+/// A change to one row, or to a whole table. A row that `op` does not have is empty.
 #[derive(Debug, Clone, Copy)]
 pub struct Change<'a> {
     pub position: Position,

@@ -53,7 +53,8 @@ fn in_urls(text: &str) -> Vec<Range<usize>> {
     text.match_indices("://").filter_map(password).collect()
 }
 
-/// Covers `PASSWORD p`, `password=p` and `PGPASSWORD = 'p'`, also when continued on the next line.
+/// Covers `PASSWORD p`, `password=p` and `PGPASSWORD = 'p'`, also when the keyword is mistyped or
+/// the statement is continued on the next line.
 fn after_keyword(text: &str) -> Vec<Range<usize>> {
     let upper = text.to_ascii_uppercase();
     let password = |(at, keyword): (usize, &str)| {
@@ -70,5 +71,11 @@ fn after_keyword(text: &str) -> Vec<Range<usize>> {
         let start = text.len() - value.len() + usize::from(quote.is_some());
         Some(start..value_end(text, start, quote))
     };
-    upper.match_indices("PASSWORD").filter_map(password).collect()
+    let is_keyword = |word: &str| {
+        word.ends_with("PASSWORD")
+            || ["PWD", "PASS"].contains(&word)
+            || word.len() <= 10 && strsim::damerau_levenshtein(word, "PASSWORD") <= 2
+    };
+    let words = upper.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| is_keyword(word));
+    words.filter_map(|word| password((word.as_ptr().addr() - upper.as_ptr().addr(), word))).collect()
 }

@@ -14,7 +14,11 @@ pub enum Takes {
     Nothing,
     /// A whole number from the first to the second.
     Number(u64, u64),
+    /// The same, which may be left out.
+    OptionalNumber(u64, u64),
     Text(&'static str),
+    /// This word in parentheses, and nothing else.
+    Parenthesized(&'static str),
     /// A group name or wildcard.
     Groups,
     Table,
@@ -157,6 +161,11 @@ impl Syntax {
     ) -> Result<Item, Mistake> {
         match takes {
             Takes::Nothing => return Ok(Item { name, span: keyword, value: Value::Nothing }),
+            Takes::OptionalNumber(..)
+                if scanner.at_end() || !scanner.peek().is_some_and(|c| c.is_ascii_digit()) =>
+            {
+                return Ok(Item { name, span: keyword, value: Value::Nothing });
+            }
             Takes::Refused(advice) => {
                 return Err(Mistake::new(keyword, format!("{label} is not supported: {advice}")));
             }
@@ -179,11 +188,16 @@ impl Syntax {
     fn value(&self, takes: Takes, scanner: &mut Scanner<'_>) -> Result<Option<Value>, Mistake> {
         Ok(match takes {
             Takes::Nothing | Takes::Refused(_) => None,
-            Takes::Number(least, most) => {
+            Takes::Number(least, most) | Takes::OptionalNumber(least, most) => {
                 let number = scanner.value(|_| true)?.parse().ok();
                 number.filter(|number| (least..=most).contains(number)).map(Value::Number)
             }
             Takes::Text(_) => Some(Value::Text(scanner.value(|word| self.option(word).is_some())?)),
+            Takes::Parenthesized(only) => {
+                let text = scanner.eat('(').then(|| scanner.take_while(|c| c != ')' && c != ';').trim());
+                text.filter(|text| scanner.eat(')') && only.eq_ignore_ascii_case(&format!("({text})")))
+                    .map(|_| Value::Nothing)
+            }
             Takes::Groups => Some(Value::Text(scanner.value(|_| true)?)),
             Takes::Table => Some(Value::Table(NamePattern::parse(scanner)?)),
             Takes::Schema => {
@@ -249,7 +263,8 @@ impl Takes {
         match self {
             Takes::Nothing | Takes::Refused(_) => "",
             Takes::Number(..) => "n",
-            Takes::Text(name) | Takes::Rest(name) => name,
+            Takes::OptionalNumber(..) => "[n]",
+            Takes::Text(name) | Takes::Parenthesized(name) | Takes::Rest(name) => name,
             Takes::Groups => "group",
             Takes::Table => "table",
             Takes::Schema => "schema",
@@ -261,8 +276,11 @@ impl Takes {
 
     fn description(self) -> String {
         match self {
-            Takes::Number(least, most) => format!("a whole number from {least} to {most}"),
+            Takes::Number(least, most) | Takes::OptionalNumber(least, most) => {
+                format!("a whole number from {least} to {most}")
+            }
             Takes::Time => "NOW or a time such as 2026-01-05 09:30:00".into(),
+            Takes::Parenthesized(only) => format!("{only}, its only form in this version"),
             other => other.placeholder().into(),
         }
     }

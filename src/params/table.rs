@@ -100,7 +100,6 @@ const PURGE_OPTIONS: &[Opt] = &[
 ];
 
 const RESHAPING: &[Opt] = &[
-    refused("COLMAP", "columns are mapped by name"),
     refused("COLS", "list the other columns in COLSEXCEPT on the MAP"),
     refused("WHERE", NO_FILTERS),
     refused("FILTER", NO_FILTERS),
@@ -112,6 +111,7 @@ const RESHAPING: &[Opt] = &[
 
 const TABLE_OPTIONS: &[Opt] = &[
     refused("TARGET", "put it on the replicat's MAP"),
+    refused("COLMAP", NO_FILTERS),
     refused("KEYCOLS", "put it on the replicat's MAP"),
     refused("COLSEXCEPT", "put it on the replicat's MAP"),
 ];
@@ -120,6 +120,7 @@ const MAP_OPTIONS: &[Opt] = &[
     opt("TARGET", Takes::Table, "The target table; `*` stands for that part of the source's name. Required."),
     opt("KEYCOLS", Takes::Columns, "Find rows by these columns instead of the target's key."),
     opt("COLSEXCEPT", Takes::Columns, "Leave these source columns out."),
+    opt("COLMAP", Takes::Parenthesized("(USEDEFAULTS)"), "Map columns by name. Always so."),
     refused("COMPARECOLS", "every logged column is compared"),
     refused("RESOLVECONFLICT", NO_CONFLICT_RULES),
     refused("HANDLECOLLISIONS", NO_CONFLICT_RULES),

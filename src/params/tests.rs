@@ -58,6 +58,7 @@ fn passwords_are_hidden_in_every_form() {
         "SOURCEDB 'postgres://app:a s3cret@x@h/db'",
         "SOURCEDB postgres://h/db?password=s3cret",
         "userid a, password s3cret",
+        "USERID a, PASSWROD s3cret",
         "USERID a PASSWORD &\n  'it''s s3cret'",
         "SETENV (PGPASSWORD = \"s3cret\")",
     ] {

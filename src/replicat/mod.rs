@@ -8,9 +8,10 @@ use anyhow::{Context, Result, ensure};
 use crate::apply::{Applied, Coordinator, Next, Options};
 use crate::engine::{Claim, Target};
 use crate::home::checkpoint::Progress;
-use crate::home::registry::Replicat;
-use crate::home::{Home, log, random_id};
+use crate::home::registry::{Registry, Replicat};
+use crate::home::{Home, log, process, random_id};
 use crate::job::{self, Job, Launch};
+use crate::params;
 use crate::trail::{Event, Location, Reader};
 
 /// The longest that the replicat goes without looking at requests to stop or suspend.
@@ -37,6 +38,8 @@ struct Session<'a> {
     trail: &'a str,
     reader: Reader,
     coordinator: Coordinator<'a>,
+    /// The trail ends here, in a transaction that is not worth reading until it has grown.
+    stalled_at: Option<Location>,
     saved: Instant,
     probed: Instant,
 }
@@ -78,6 +81,20 @@ fn resume_point(
     Ok(stored)
 }
 
+/// As far as the addresses in this home's parameter files tell.
+fn targets_its_source(job: &Job<'_>, replicat: &Replicat) -> bool {
+    let source = || {
+        let registry = Registry::load(job.home).ok()?;
+        let (extract, _) = registry.writer_of(&replicat.trail)?;
+        params::load_for(&extract.parameter_file(job.home), &extract.program())
+            .ok()?
+            .login
+            .resolve(job.home)
+            .ok()
+    };
+    source().is_some_and(|source| job.database.is_at(&source))
+}
+
 impl<'a> Session<'a> {
     fn open(job: &'a Job<'a>, replicat: &'a Replicat, claim: &mut Claim<'_>) -> Result<Self> {
         let mut target = job.database.target(job.settings.fire_triggers)?;
@@ -88,13 +105,21 @@ impl<'a> Session<'a> {
         let trail = job.home.trail(&replicat.trail);
         resume.check_trail(&trail)?;
         let reader = Reader::open(&trail, resume.location, skip_before)?;
-        let coordinator =
-            Coordinator::new(target, Options { settings: &job.settings, group: replicat }, resume);
+        let coordinator = Coordinator::new(
+            target,
+            Options {
+                settings: &job.settings,
+                group: replicat,
+                is_source: targets_its_source(job, replicat),
+            },
+            resume,
+        );
         Ok(Self {
             job,
             trail: &replicat.trail,
             reader,
             coordinator,
+            stalled_at: None,
             saved: Instant::now(),
             probed: Instant::now(),
         })
@@ -105,10 +130,11 @@ impl<'a> Session<'a> {
         self.job.connected();
         while !self.job.life.must_stop() {
             let is_suspended = self.job.status().suspended && !self.coordinator.is_mid_transaction();
-            let is_dry = !is_suspended && self.read(RECORDS_PER_TURN)? && self.flush()?;
+            let is_held = is_suspended || self.is_stalled()?;
+            let is_dry = !is_held && self.read(RECORDS_PER_TURN)? && self.flush()?;
             self.report(is_dry);
             self.keep_house(is_dry)?;
-            if is_suspended {
+            if is_held {
                 std::thread::sleep(PATIENCE);
             } else if is_dry {
                 self.reader.wait(PATIENCE)?;
@@ -168,9 +194,39 @@ impl<'a> Session<'a> {
         self.coordinator.secure()?;
         if is_dry && self.probed.elapsed() >= PROBE_INTERVAL {
             self.probed = Instant::now();
-            self.coordinator.probe()?;
+            if self.coordinator.is_mid_transaction() {
+                self.let_go_if_abandoned()
+            } else {
+                self.coordinator.probe()
+            }?;
         }
         if self.saved.elapsed() >= SAVE_INTERVAL { self.save() } else { Ok(()) }
+    }
+
+    /// Gives the target its locks back if the extract died in the middle of a large transaction.
+    fn let_go_if_abandoned(&mut self) -> Result<()> {
+        let (home, registry) = (self.job.home, Registry::load(self.job.home)?);
+        if registry
+            .writer_of(self.trail)
+            .map(|(extract, _)| process::running(home, &extract.program()))
+            .transpose()?
+            .flatten()
+            .is_some()
+        {
+            return Ok(());
+        }
+        self.stalled_at = Some(self.reader.location());
+        if let Next::Rewind(location) = self.coordinator.start_over()? {
+            self.reader.rewind(location);
+        }
+        Ok(())
+    }
+
+    fn is_stalled(&mut self) -> Result<bool> {
+        if self.stalled_at.is_some() && self.job.home.trail(self.trail).end()? != self.stalled_at {
+            self.stalled_at = None;
+        }
+        Ok(self.stalled_at.is_some())
     }
 
     fn save(&mut self) -> Result<()> {

@@ -46,9 +46,9 @@ impl Mapping {
                 }
                 None if column.generated => {}
                 _ => bail!(
-                    "{target} has no column for {name:?} ({}) of {}. Add the column to the target, or leave it \
+                    "{target} has no column for {name:?} of {}. Add the column to the target (if it was renamed there, \
+                     rename it back until this point has passed), or leave it \
                      out with COLSEXCEPT ({name:?}) on the MAP",
-                    column.type_name,
                     source.name,
                     name = column.name,
                 ),

@@ -64,6 +64,21 @@ impl Selection {
         !self.rules_for(name).is_empty()
     }
 
+    /// Whether some rule names `target` outright, and takes other tables than `source` there.
+    pub fn sends_others_to(&self, target: &TableName, source: &TableName) -> bool {
+        self.rules.iter().any(|(pattern, rule)| {
+            let is_named = |name: &NamePattern| {
+                !name.table.is_wild() && Pattern::new(name, &target.schema).matches(target)
+            };
+            let keeps_schema = |name: &NamePattern| name.schema.as_ref().is_some_and(Wildcard::is_wild);
+            let is_sent_here = |name: &NamePattern| {
+                is_named(name) && (!keeps_schema(name) || pattern.schema.matches(&source.schema))
+            };
+            rule.target.as_ref().is_some_and(is_sent_here)
+                && (pattern.table.is_wild() || !pattern.matches(source))
+        })
+    }
+
     /// The names in rules that match none of `tables`.
     pub fn unmatched<'a>(&'a self, tables: &'a [TableName]) -> impl Iterator<Item = &'a NamePattern> {
         let idle = self.rules.iter().filter(|(pattern, _)| !tables.iter().any(|name| pattern.matches(name)));

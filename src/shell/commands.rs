@@ -122,9 +122,19 @@ const TRAIL_POSITION: &[Opt] = &[
 ];
 const CHECKPOINTING: &[Opt] = &[
     opt("CHECKPOINTTABLE", Takes::Text("table"), "No effect: the checkpoint table has a fixed name."),
+    flag("PARALLEL", "No effect: a replicat applies set-based batches over one connection."),
     flag("NODBCHECKPOINT", "No effect: the checkpoint is always kept in the target."),
 ];
-const DETAILS: &[Opt] = &[flag("DETAIL", "Add trails and files."), flag("SHOWCH", "Add the checkpoints.")];
+const DETAILS: &[Opt] = &[
+    flag("DETAIL", "Add trails and files."),
+    opt(
+        "SHOWCH",
+        Takes::OptionalNumber(0, 1000),
+        "Add the checkpoints. No earlier ones are kept, whatever n is.",
+    ),
+];
+const LISTING: &[Opt] =
+    &[flag("ALLPROCESSES", "Implied."), refused("TASKS", "there are no tasks; INFO ALL lists every process")];
 const PERIODS: &[Opt] = &[
     flag("TOTAL", "Since the group started."),
     flag("DAILY", "Since midnight."),
@@ -177,6 +187,8 @@ pub static FAMILIES: &[(&str, &[Command])] = &[
         changes("DELETE SCHEMATRANDATA", SCHEMA, database::delete_trandata, "DELETE TRANDATA for every table of a schema."),
         changes("ADD CHECKPOINTTABLE", CHECKPOINT_TABLE, database::add_checkpoint_table,
             "Creates the checkpoint table in a target. A replicat does so by itself."),
+        changes("DELETE CHECKPOINTTABLE", CHECKPOINT_TABLE, database::delete_checkpoint_table,
+            "Drops the checkpoint table, if it holds no checkpoint. With ! it does so regardless, which stops those replicats.").asking(),
         looks("INFO CHECKPOINTTABLE", CHECKPOINT_TABLE, database::info_checkpoint_table, "Lists the checkpoints in a target."),
     ]),
     ("Credential store", &[
@@ -213,8 +225,8 @@ pub static FAMILIES: &[(&str, &[Command])] = &[
         changes("SEND", GROUP.with(&[REQUESTS]), send::send, "Sends a request to running groups.").on_groups(),
     ]),
     ("Watching", &[
-        looks("INFO ALL", BARE, info::all, "One line for the manager and each group."),
-        looks("STATUS ALL", BARE, info::all, "The same as INFO ALL."),
+        looks("INFO ALL", BARE.with(&[LISTING]), info::all, "One line for the manager and each group."),
+        looks("STATUS ALL", BARE.with(&[LISTING]), info::all, "The same as INFO ALL."),
         looks("INFO", GROUP.with(&[DETAILS]), info::groups, "Shows groups: position, lag, and why one waits or has abended.").on_groups(),
         looks("STATUS", GROUP, info::status, "Says whether groups are running.").on_groups(),
         looks("STATS", GROUP.with(&[PERIODS]), send::stats, "Counts the changes of running groups, by table.").on_groups(),

@@ -117,11 +117,17 @@ fn set_logging(shell: &mut Shell, call: &Call, logging: Logging) -> Result<Reply
             Err(error) => reply.fail(&error),
         }
     }
-    catalog
-        .tables()?
-        .iter()
-        .filter(|table| done.contains(&table.name))
-        .for_each(|table| report_logging(&mut reply, table));
+    for table in catalog.tables()?.iter().filter(|table| done.contains(&table.name)) {
+        if (logging, table.logging) == (Logging::Nothing, Logging::KeyColumns) {
+            reply.line(one_line(&format!(
+                "Table {} is back to the database's default, which logs its key.",
+                table.name
+            )));
+            reply.push("tables", describe(table));
+        } else {
+            report_logging(&mut reply, table);
+        }
+    }
     Ok(reply.with_notices(catalog.take_notices()))
 }
 
@@ -133,6 +139,21 @@ pub fn add_checkpoint_table(shell: &mut Shell, call: &Call) -> Result<Reply> {
     notices
         .extend(asked.map(|asked| format!("The checkpoint table has a fixed name, so {asked} is not used.")));
     Ok(Reply::of(format!("Successfully created checkpoint table {name}.")).with_notices(notices))
+}
+
+pub fn delete_checkpoint_table(shell: &mut Shell, call: &Call) -> Result<Reply> {
+    let mut catalog = shell.catalog()?;
+    let Some(checkpoints) = catalog.checkpoints()? else {
+        return Ok(Reply::of("This database has no checkpoint table."));
+    };
+    let groups: Vec<String> = checkpoints.into_iter().map(|(group, _)| group).collect();
+    ensure!(
+        groups.is_empty() || call.is_forced,
+        "the table holds the checkpoints of {}. DELETE those replicats first, or end the command with !",
+        one_line(&groups.join(", "))
+    );
+    catalog.drop_checkpoint_table()?;
+    Ok(Reply::of("Successfully deleted the checkpoint table."))
 }
 
 pub fn info_checkpoint_table(shell: &mut Shell, _: &Call) -> Result<Reply> {

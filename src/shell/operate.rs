@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::{Call, Reply, Shell};
-use crate::home::control::ManagerRequest;
+use crate::home::control::{self, GroupRequest, ManagerRequest};
 use crate::home::process::{self, State};
 use crate::home::registry::{Group, Registry};
 use crate::home::{Home, Program, ProgramKind};
@@ -63,6 +63,10 @@ pub fn start(shell: &mut Shell, call: &Call) -> Result<Reply> {
         manager::ask::<()>(&shell.home, &ManagerRequest::Start(group.name.clone()))
             .with_context(|| format!("{program} did not start"))?;
         reply.line(format!("{program} starting"));
+        reply.notices(
+            control::ask(&shell.home, &program, &GroupRequest::Warnings, Duration::from_secs(1))
+                .unwrap_or_default(),
+        );
         Ok(())
     })
 }

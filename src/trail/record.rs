@@ -13,6 +13,7 @@ const INSERT: u8 = b'I';
 const UPDATE: u8 = b'U';
 const DELETE: u8 = b'D';
 const TRUNCATE: u8 = b'X';
+const CREATE: u8 = b'N';
 const COMMIT: u8 = b'C';
 const IDLE: u8 = b'L';
 
@@ -46,6 +47,7 @@ impl Encoder {
                     Op::Update => UPDATE,
                     Op::Delete => DELETE,
                     Op::Truncate => TRUNCATE,
+                    Op::Create => CREATE,
                 };
                 self.start(tag, change.position);
                 varint::put(&mut self.records, change.table.id());
@@ -169,6 +171,7 @@ fn positioned<'a>(
         UPDATE => Op::Update,
         DELETE => Op::Delete,
         TRUNCATE => Op::Truncate,
+        CREATE => Op::Create,
         COMMIT => return Some(Lcr::Commit { position, token: varint::take_bytes(input)? }),
         IDLE => {
             let token = varint::take_bytes(input)?;

@@ -67,9 +67,25 @@ pub fn recover(trail: &Trail, control: &Control, past_damage: bool) -> Result<Op
         }
         end = Previous { last: block.last, end: end.end + block.frame_bytes() };
     }
-    let writable = OpenOptions::new().write(true).open(&path);
-    seal(trail, &path, &writable.with_context(|| format!("cannot open {}", path.display()))?, end)?;
+    let writable = OpenOptions::new()
+        .read(true)
+        .write(true)
+        .open(&path)
+        .and_then(|file| rewrite(&file, synced_rba, end.end).map(|()| file));
+    seal(trail, &path, &writable.with_context(|| format!("cannot write {}", path.display()))?, end)?;
     Ok(Some(Recovered { header: file.header, end, mark }))
+}
+
+/// Writes bytes over themselves. After a failed sync the kernel may keep them readable and yet
+/// count them as written, so that the next sync would succeed without them.
+fn rewrite(file: &File, start: u64, end: u64) -> std::io::Result<()> {
+    let mut buffer = vec![0; 1 << 20];
+    for offset in (start..end).step_by(buffer.len()) {
+        let length = buffer.len().min((end - offset) as usize);
+        file.read_exact_at(&mut buffer[..length], offset)?;
+        file.write_all_at(&buffer[..length], offset)?;
+    }
+    Ok(())
 }
 
 fn advance_mark(decoder: &mut Decoder, mark: &mut Mark) -> Option<()> {

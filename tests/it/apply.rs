@@ -200,6 +200,79 @@ fn a_column_added_on_both_sides_is_followed(engine: Engine) {
     pipeline.assert_equal(&["stock"]);
 }
 
+fn a_table_that_is_made_anew_does_not_meet_its_old_rows(engine: Engine) {
+    let pipeline = Pipeline::with_schema(engine, engine, "CREATE TABLE k (a integer)");
+    pipeline.apply(&["INSERT INTO k VALUES (1), (2)"]);
+    pipeline.apply(&["DROP TABLE k"]);
+    pipeline.source.run("CREATE TABLE k (a integer); INSERT INTO k VALUES (1)");
+    assert_has(&pipeline.abend_of("rep1"), &["already holds rows", "Empty it"]);
+    pipeline.target.run("DELETE FROM k");
+    pipeline.ok("START rep1");
+    pipeline.assert_equal(&["k"]);
+}
+
+fn a_type_changed_on_the_target_is_not_written_as_the_old_one(engine: Engine) {
+    let pipeline = Pipeline::planned(
+        Sqlite,
+        engine,
+        ["CREATE TABLE t (z text)", "CREATE TABLE t (z integer)"],
+        &Plan::default(),
+    );
+    pipeline.apply(&["INSERT INTO t VALUES ('1')"]);
+    pipeline.target.run(if engine == Sqlite {
+        "DROP TABLE t; CREATE TABLE t (z text); INSERT INTO t VALUES ('1')"
+    } else {
+        "ALTER TABLE t ALTER z TYPE text"
+    });
+    pipeline.apply(&[if engine == Sqlite {
+        "INSERT INTO t VALUES ('1.50')"
+    } else {
+        "INSERT INTO t VALUES ('007')"
+    }]);
+    pipeline.assert_equal(&["t"]);
+}
+
+fn a_mistyped_table_statement_does_not_end_capture(engine: Engine) {
+    let pipeline =
+        Pipeline::planned(engine, engine, [STOCK; 2], &Plan { extract: "TABLE stock;", ..Plan::default() });
+    pipeline.ok("STOP ext1");
+    pipeline.edit("ext1", "stock;", "stok;");
+    assert_has(
+        &pipeline.fails("START ext1"),
+        &["TABLE stok matches no table", "stock would no longer be captured"],
+    );
+    pipeline.source.run("UPDATE stock SET count = 6");
+    pipeline.edit("ext1", "stok;", "stock;\nTABLE coming;");
+    assert_has(&pipeline.ok("START ext1"), &["NOTE: TABLE coming matches no table yet."]);
+    pipeline.assert_equal(&["stock"]);
+}
+
+fn a_table_is_not_mapped_onto_itself(engine: Engine) {
+    let db = Db::new(engine);
+    db.run("CREATE TABLE t (n integer)");
+    let pipeline = Pipeline::start(db.clone(), db, &Plan::default());
+    pipeline.source.run("INSERT INTO t VALUES (1)");
+    assert_has(&pipeline.abend_of("rep1"), &["mapped onto itself"]);
+    assert_eq!(pipeline.source.table("t"), ["1"]);
+}
+
+fn part_of_a_key_does_not_find_a_row(engine: Engine) {
+    let schemas = [
+        "CREATE TABLE t (a integer NOT NULL, b integer NOT NULL, v integer, PRIMARY KEY (a, b))",
+        "CREATE TABLE t (a integer, v integer)",
+    ];
+    let plan = Plan {
+        replicat: "MAP t, TARGET t, COLSEXCEPT (b), COLMAP (USEDEFAULTS);",
+        trandata_options: "KEYCOLSONLY",
+        ..Plan::default()
+    };
+    let pipeline = Pipeline::planned(engine, engine, schemas, &plan);
+    pipeline.apply(&["INSERT INTO t VALUES (1, 1, 10), (1, 2, 20)"]);
+    pipeline.source.run("DELETE FROM t WHERE b = 2");
+    assert_has(&pipeline.abend_of("rep1"), &["too few old values"]);
+    assert_eq!(pipeline.target.table("t"), ["1|10", "1|20"]);
+}
+
 fn begin_now_is_the_moment_of_the_command(engine: Engine) {
     let (source, target) = Db::pair(engine, engine);
     source.run("CREATE TABLE t (n integer); INSERT INTO t VALUES (1)");
@@ -222,6 +295,11 @@ on_each_engine!(
     columns_are_mapped_by_name_and_none_is_dropped_silently,
     a_table_created_later_is_picked_up_with_its_first_rows,
     a_column_added_on_both_sides_is_followed,
+    a_table_that_is_made_anew_does_not_meet_its_old_rows,
+    a_type_changed_on_the_target_is_not_written_as_the_old_one,
+    a_mistyped_table_statement_does_not_end_capture,
+    a_table_is_not_mapped_onto_itself,
+    part_of_a_key_does_not_find_a_row,
     begin_now_is_the_moment_of_the_command,
 );
 
@@ -352,6 +430,16 @@ with_server! {
             pipeline.apply_as_batch(&[FAMILY_CHANGES[0], FAMILY_CHANGES[1], "INSERT INTO kept VALUES (1)", "TRUNCATE parent, kept CASCADE", "INSERT INTO parent VALUES (1)"]);
             assert_eq!(["parent", "child", "kept"].map(|table| pipeline.target.table(table).concat()), ["1", "", "1"]);
         }
+    }
+
+    fn a_truncate_does_not_take_the_rows_of_other_sources() {
+        let schemas = ["CREATE TABLE x1 (n integer); CREATE TABLE x2 (n integer)", "CREATE TABLE merged (n integer)"];
+        let pipeline = Pipeline::planned(Postgres, Sqlite, schemas, &Plan { replicat: "MAP x*, TARGET merged;", ..Plan::default() });
+        pipeline.apply(&["INSERT INTO x2 VALUES (2)", "CREATE TABLE x3 (n integer)"]);
+        pipeline.ok("STOP rep1\nSTART rep1");
+        pipeline.source.run("TRUNCATE x1");
+        assert_has(&pipeline.abend_of("rep1"), &["also holds the rows of other tables"]);
+        assert_eq!(pipeline.target.table("merged"), ["2"]);
     }
 
     fn stop_does_not_wait_for_a_lock_on_the_target() {

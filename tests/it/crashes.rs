@@ -137,6 +137,26 @@ fn a_transaction_cut_by_a_kill_arrives_whole_and_once(engine: Engine) {
 
 on_every_pair!(random_kills_lose_and_repeat_nothing);
 
+#[test]
+fn a_transaction_that_its_extract_left_unfinished_does_not_keep_the_target_locked() {
+    for end in ["STOP ext1", "KILL ext1"] {
+        let pipeline = Pipeline::with_schema(Sqlite, Sqlite, "CREATE TABLE t (n)");
+        let is_locked =
+            || pipeline.target.session().try_run("PRAGMA busy_timeout = 0; BEGIN IMMEDIATE").is_err();
+        pipeline.source.run("WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 600000) INSERT INTO t SELECT i FROM n");
+        eventually("part of the transaction is in the trail", || {
+            pipeline.group("ext1")["trails"][0]["rba"].as_u64() > Some(100_000)
+        });
+        pipeline.ok("SEND ext1, SUSPEND");
+        eventually("the replicat has begun on it", is_locked);
+        pipeline.ok(end);
+        eventually("the target is free", || !is_locked());
+        pipeline.ok("START ext1");
+        pipeline.sync();
+        assert_eq!(pipeline.target.value("SELECT count(*), count(DISTINCT n) FROM t"), "600000|600000");
+    }
+}
+
 /// The most memory that the group's process has held, in megabytes.
 fn peak_mb(pipeline: &Pipeline, group: &str) -> u64 {
     let status = pipeline.read(&format!("/proc/{}/status", pipeline.pid(group).unwrap()));

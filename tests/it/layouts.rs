@@ -86,7 +86,7 @@ fn detail_and_showch_have_the_fields_that_scripts_take() {
         ],
     );
     pipeline.ok("STOP rep1\nSTART rep1");
-    let said = pipeline.ok("info rep1, showch");
+    let said = pipeline.ok("info rep1, showch 2");
     let startup = &said[said.find("Startup Checkpoint").unwrap()..];
     assert!(fields(startup, "RBA:")[1].parse::<u64>().unwrap() > 0);
     assert_has(startup, &["Sequence #: 0", "Recovery Checkpoint", "Current Checkpoint", "Timestamp: 2"]);

@@ -130,6 +130,24 @@ with_server! {
         }
     }
 
+    fn certificates_made_as_postgres_s_manual_says_work_for_server_and_client() {
+        let (db, home) = (guarded("hostssl", "reject"), Home::new());
+        // OpenSSL before 3.2 signs these as version 1.
+        home.ok("SHELL for ca in root other; do openssl req -new -x509 -nodes -subj /CN=root -keyout $ca.key -out $ca.crt; done 2>/dev/null
+            SHELL for cn in localhost app; do openssl req -new -nodes -subj /CN=$cn -keyout $cn.key | openssl x509 -req -CA root.crt -CAkey root.key -CAcreateserial -out $cn.crt; done 2>/dev/null");
+        let server = db.server();
+        for (name, file) in [("server.crt", "localhost.crt"), ("server.key", "localhost.key"), ("root.crt", "root.crt")] {
+            server.write(&format!("data/{name}"), &home.read(file));
+        }
+        server.write("data/pg_hba.conf", "hostssl all app 127.0.0.1/32 cert\n");
+        server.write("data/postgresql.auto.conf", "ssl = on\nssl_ca_file = 'root.crt'\n");
+        server.restart("fast");
+        let login = |host, root| format!("DBLOGIN SOURCEDB postgres://app@{host}:{}/shop?sslmode=verify-full&sslrootcert={root}.crt&sslcert=app.crt&sslkey=app.key", server.port);
+        home.ok(&login("localhost", "root"));
+        assert_has(&home.fails(&login("localhost", "other")), &["TLS failed"]);
+        assert_has(&home.fails(&login("127.0.0.1", "root")), &["TLS failed"]);
+    }
+
     fn capture_and_apply_run_over_tls() {
         let (source, target) = Db::pair(Postgres, Postgres);
         [&source, &target].iter().for_each(|db| db.run("CREATE TABLE t (id int, v text)"));

@@ -136,6 +136,36 @@ with_server! {
         ]);
     }
 
+    fn attaching_a_large_table_is_not_held_up_by_its_copy() {
+        let side = "CREATE SCHEMA s; CREATE TABLE s.side AS SELECT g AS id, 2 AS k FROM generate_series(1, 50000) g; ALTER TABLE s.side ADD PRIMARY KEY (id, k)";
+        let pipeline = Pipeline::planned(Postgres, Sqlite, [&format!("{EVENTS}; {side}"), "CREATE TABLE ev (id int, k int)"], &Plan::default());
+        pipeline.ok("STOP ext1");
+        pipeline.source.run("ALTER TABLE ev ATTACH PARTITION s.side FOR VALUES IN (2)");
+        assert_eq!(pipeline.source.value("SELECT count(*) FROM pg_publication_tables WHERE tablename = 'side'"), "0");
+        pipeline.ok("START ext1");
+        pipeline.assert_equal(&["ev"]);
+    }
+
+    fn a_key_with_a_generated_column_finds_the_right_row() {
+        let schema = "CREATE TABLE t (a int, x text, k text GENERATED ALWAYS AS (lower(x)) STORED, PRIMARY KEY (a, k))";
+        let pipeline = Pipeline::planned(Postgres, Postgres, [schema; 2], &Plan { trandata_options: "KEYCOLSONLY", ..Plan::default() });
+        pipeline.apply(&["INSERT INTO t VALUES (1, 'A'), (1, 'B')"]);
+        pipeline.apply(&["DELETE FROM t WHERE x = 'B'"]);
+        assert_eq!(pipeline.target.table("t"), ["1|A|a"]);
+    }
+
+    fn the_application_can_still_dump_its_databases() {
+        let pipeline = Pipeline::with_schema(Postgres, Postgres, &format!("{T}; GRANT ALL ON t TO PUBLIC"));
+        pipeline.apply(&["CREATE ROLE app LOGIN", "INSERT INTO t VALUES (1)"]);
+        for database in ["shop", "copy"] {
+            pipeline.source.server().run("pg_dump", &["-U", "app", database]);
+        }
+        let login = format!("DBLOGIN TARGETDB {}\n", pipeline.target.url());
+        assert_has(&pipeline.fails(&format!("{login}DELETE CHECKPOINTTABLE")), &["checkpoints of REP1"]);
+        pipeline.ok(&format!("{login}STOP rep1\nDELETE rep1\nDELETE CHECKPOINTTABLE"));
+        assert_eq!(pipeline.target.value("SELECT count(*) FROM pg_namespace WHERE nspname = 'redotrail'"), "0");
+    }
+
     fn set_up_waits_for_a_lock_without_holding_up_the_application() {
         let (source, home) = (Db::new(Postgres), Home::new());
         source.run(T);

@@ -68,6 +68,16 @@ fn every_conflict_clause_on_every_kind_of_unique_index_is_followed() {
 }
 
 #[test]
+fn replace_is_followed_when_an_application_trigger_changes_the_same_table_first() {
+    let pipeline = pipeline(
+        "CREATE TABLE k (id INTEGER PRIMARY KEY, pos UNIQUE, seen DEFAULT 0); INSERT INTO k (id, pos) VALUES (1, 1), (2, 2);
+         CREATE TRIGGER make_room BEFORE INSERT ON k BEGIN UPDATE k SET pos = pos + 10 WHERE pos = NEW.pos; UPDATE k SET seen = seen + 1; END",
+    );
+    pipeline.apply(&["REPLACE INTO k (id, pos) VALUES (1, 2)"]);
+    assert_eq!(pipeline.target.table("k"), ["1|2|0", "2|12|1"]);
+}
+
+#[test]
 fn triggers_never_scan_the_application_s_table() {
     let pipeline = pipeline(
         "CREATE TABLE a (id INTEGER PRIMARY KEY, u UNIQUE, c COLLATE NOCASE UNIQUE);
@@ -193,11 +203,12 @@ fn a_restored_source_is_noticed_however_far_it_was_written_again() {
 
 #[test]
 fn a_rebuilt_table_stops_the_extract_until_it_has_triggers_again() {
-    let pipeline = pipeline("CREATE TABLE t (id INTEGER PRIMARY KEY, a)");
-    pipeline.source.run(
-        "BEGIN; CREATE TABLE n (id INTEGER PRIMARY KEY, a); DROP TABLE t; ALTER TABLE n RENAME TO t; COMMIT",
-    );
+    let pipeline = pipeline("CREATE TABLE t (id, a)");
+    pipeline.ok("STOP ext1");
+    pipeline.source.run("INSERT INTO t VALUES (0, 0); CREATE TABLE n AS SELECT * FROM t; DROP TABLE t; ALTER TABLE n RENAME TO t");
+    pipeline.run(&["START ext1"], "");
     assert_has(&pipeline.abend_of("ext1"), &["triggers on t are gone", "ADD TRANDATA"]);
+    eventually("what was logged before is applied", || pipeline.target.table("t") == ["0|0"]);
     pipeline.ok(&format!("DBLOGIN SOURCEDB {}\nADD TRANDATA t\nSTART ext1", pipeline.source.url()));
     pipeline.apply(&["INSERT INTO t VALUES (1, 2)"]);
     pipeline.assert_equal(&["t"]);

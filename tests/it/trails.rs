@@ -153,6 +153,20 @@ fn a_replicat_can_be_moved_to_a_file_and_offset() {
 }
 
 #[test]
+fn an_offset_inside_a_transaction_does_not_apply_its_tail() {
+    let pipeline = Pipeline::with_schema(Sqlite, Sqlite, "CREATE TABLE t (n)");
+    pipeline.gather(&["WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 500) INSERT INTO t SELECT randomblob(1000) FROM n"]);
+    pipeline.run(&[], "ALTER REPLICAT rep1, EXTSEQNO 0, EXTRBA 200000\nSTART rep1");
+    let said = pipeline.abend_of("rep1");
+    pipeline.ok(&format!(
+        "ALTER REPLICAT rep1, EXTSEQNO 0, EXTRBA {}\nSTART rep1",
+        said.rsplit(' ').next().unwrap()
+    ));
+    pipeline.apply(&["INSERT INTO t VALUES (1)"]);
+    assert_eq!(pipeline.target.table("t"), ["1"]);
+}
+
+#[test]
 fn a_replaced_target_is_noticed_and_a_restored_one_catches_up() {
     let pipeline = three_files();
     let target = pipeline.target.file().display().to_string();

@@ -4,7 +4,7 @@
 //! Commits are asynchronous unless a durable one is asked for. A crash of the target then loses
 //! rows and checkpoint together, and they are applied again from the trail.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,14 +15,12 @@ use postgres_protocol::message::frontend;
 
 use super::connection::{COMMAND_COMPLETE, Connection, DATA_ROW, Record};
 use super::deferred::WrittenKeys;
-use super::describe::{PgTable, Triggers, describe, grant};
+use super::describe::{PgTable, Triggers, UNCHANGED, describe, grant};
 use super::login::{self, Greeting, Mode};
 use super::statements::{Builder, Verb};
-use super::{INSUFFICIENT_PRIVILEGE, USER_SCHEMA, checkpoint};
+use super::{INSUFFICIENT_PRIVILEGE, USER_SCHEMA, checkpoint, whole_tables};
 use crate::engine::target::{FENCED, Shape, no_such_partition, no_such_table};
-use crate::engine::{
-    Action, Claim, Claimed, Database, Fault, FaultKind, Images, Step, Target, TargetTable, joined,
-};
+use crate::engine::{Action, Claim, Claimed, Database, Fault, FaultKind, Images, Step, Target, TargetTable};
 use crate::lcr::{Row, TableName, Value};
 use crate::rules::TargetName;
 
@@ -50,6 +48,7 @@ enum Expected {
     Anything,
     Rows(usize),
     OwnCheckpoint,
+    UnchangedTables,
 }
 
 pub struct Applier {
@@ -65,7 +64,9 @@ pub struct Applier {
     statements: HashMap<Statement, String>,
     prepared: u64,
     expected: VecDeque<Expected>,
-    /// The table last written, to name in an error about privileges.
+    /// The tables that this transaction has written.
+    written: BTreeSet<usize>,
+    /// The last of them, to name in an error about privileges.
     last_written: Option<usize>,
     written_keys: WrittenKeys,
     in_transaction: bool,
@@ -115,6 +116,7 @@ impl Applier {
             statements: HashMap::default(),
             prepared: 0,
             expected: VecDeque::new(),
+            written: BTreeSet::new(),
             last_written: None,
             written_keys: WrittenKeys::default(),
             in_transaction: false,
@@ -229,6 +231,9 @@ impl Applier {
                         ));
                     }
                     (Some(Expected::OwnCheckpoint), rows) if rows != Some(1) => return Err(anyhow!(FENCED)),
+                    (Some(Expected::UnchangedTables), Some(0)) => {
+                        return Err(Fault::error(FaultKind::Stale, "a target table has changed"));
+                    }
                     _ => {}
                 },
                 _ => {}
@@ -362,6 +367,7 @@ impl Target for Applier {
         let each = usize::from(verb != Verb::Count);
         let name = self.prepare(Statement::Built { handle, verb, is_set, shape: shape.clone() })?;
         self.last_written = Some(handle);
+        self.written.insert(handle);
         if verb == Verb::Copy || is_set {
             if is_set { self.queue_arrays(&name, step, &shape) } else { self.queue_copy(&name, step) }?;
             self.expected.push_back(Expected::Rows(rows * each));
@@ -380,40 +386,25 @@ impl Target for Applier {
     fn truncate(&mut self, tables: &[(&TargetTable, Option<&TableName>)]) -> Result<()> {
         self.begin()?;
         self.settle()?;
-        let mut doomed = Vec::new();
-        for (table, partition) in tables {
-            let described = &self.tables[table.handle];
-            self.last_written = Some(table.handle);
-            doomed.push(match partition {
-                None => (described.oid.clone(), described.only.clone()),
-                Some(partition) => {
-                    let sql = "SELECT c.oid, c.oid::regclass FROM pg_partition_tree($1::oid) JOIN pg_class c ON c.oid = relid WHERE c.relname = $2";
-                    let found = self.connection.query(sql, &[&described.oid, &partition.table])?;
-                    let [row] = &found[..] else { return Err(no_such_partition(&table.name, partition)) };
-                    (row.text(0).to_owned(), row.text(1).to_owned())
-                }
-            });
-        }
-        // TRUNCATE refuses a table that others refer to, even with foreign keys suppressed, and
-        // one with checks still to come in this transaction.
-        let sql = "SELECT EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND confrelid = ANY ($1) AND conparentid = 0 AND conrelid <> ALL ($1)) \
-                   OR EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND confrelid = ANY ($1) AND conparentid <> 0) \
-                   OR $2 AND EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY ($1) AND tgdeferrable)";
-        let oids = format!("{{{}}}", joined(&doomed, ",", |(oid, _)| oid.clone()));
-        let script = match self
-            .connection
-            .query_one(sql, &[&oids, &(self.triggers != Triggers::Suppressed).to_string()])?
-            .is(0)
-        {
-            true => format!(
-                "WITH {} SELECT",
-                joined(doomed.iter().enumerate(), ", ", |(number, (_, name))| format!(
-                    "d{number} AS (DELETE FROM {name})"
-                ))
-            ),
-            false => format!("TRUNCATE {}", joined(&doomed, ", ", |(_, name)| name.clone())),
+        self.last_written = tables.last().map(|(table, _)| table.handle);
+        let doomed = tables.iter().map(|(table, partition)| {
+            let found = whole_tables::find(&mut self.connection, &self.tables[table.handle], *partition)?;
+            found.ok_or_else(|| no_such_partition(&table.name, partition.unwrap_or(&table.name)))
+        });
+        let doomed: Vec<_> = doomed.collect::<Result<_>>()?;
+        whole_tables::empty(&mut self.connection, &doomed, self.triggers)
+            .map_err(|error| self.with_fix(error))
+    }
+
+    fn has_rows(&mut self, table: &TargetTable, partition: Option<&TableName>) -> Result<bool> {
+        self.settle()?;
+        self.last_written = Some(table.handle);
+        let Some(found) = whole_tables::find(&mut self.connection, &self.tables[table.handle], partition)?
+        else {
+            return Ok(false);
         };
-        self.connection.script(&script).map(drop).map_err(|error| self.with_fix(error))
+        let rows = self.connection.script(&format!("SELECT FROM {} LIMIT 1", found.name));
+        Ok(!rows.map_err(|error| self.with_fix(error))?.is_empty())
     }
 
     fn settle(&mut self) -> Result<()> {
@@ -430,6 +421,12 @@ impl Target for Applier {
 
     fn commit(&mut self, position: &str, state: &str, durable: bool) -> Result<bool> {
         self.begin()?;
+        // Asked while our writes hold their locks, so the answer stays true.
+        let written: Vec<&PgTable> =
+            std::mem::take(&mut self.written).into_iter().map(|handle| &self.tables[handle]).collect();
+        let names = serde_json::to_string(&written.iter().map(|table| &table.name).collect::<Vec<_>>())?;
+        let versions = written.iter().map(|table| table.version).sum::<u64>().to_string();
+        self.queue_fixed(UNCHANGED, &[&names, &versions], Expected::UnchangedTables)?;
         let [key, owner, epoch] = self.claimed.clone();
         self.queue_fixed(
             checkpoint::ADVANCE,
@@ -462,6 +459,7 @@ impl Target for Applier {
         self.settle().or_else(|error| if Fault::is_transient(&error) { Err(error) } else { Ok(()) })?;
         // After an error the server skipped what followed, so a statement may never have been prepared.
         self.close_statements()?;
+        self.written.clear();
         self.written_keys = WrittenKeys::default();
         if std::mem::take(&mut self.in_transaction) {
             self.connection.script("ROLLBACK").context("cannot roll back")?;

@@ -34,7 +34,7 @@ const PUBLICATION_SKIPPED: &str = "55000";
 const BACKLOG_AGE_US: i64 = 250_000;
 /// The walsender sends each message by itself. On a backlog, letting them gather in the socket
 /// spares it waking us for each, which otherwise costs more than decoding does.
-const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
+const BACKLOG_PAUSE: Duration = Duration::from_millis(20);
 /// After a read this large the socket is not what holds the walsender back.
 const FULL_READ_BYTES: usize = 100 << 10;
 
@@ -338,8 +338,16 @@ impl Decoder {
             if let (None, Some(entry)) = (old, new)
                 && let Some((table, literal)) = self.relations.journal(entry, !open.is_repeat)?
             {
-                pgoutput::pack_row_literal(literal, table.columns.len(), &mut self.new);
-                open.emit(self.epoch, Op::Insert, table, [&[], &self.new], sink)?;
+                literal.inspect(|literal| {
+                    pgoutput::pack_row_literal(literal, table.columns.len(), &mut self.new)
+                });
+                open.emit(
+                    self.epoch,
+                    if literal.is_some() { Op::Insert } else { Op::Create },
+                    table,
+                    [&[], &self.new],
+                    sink,
+                )?;
             }
             return Ok(());
         }

@@ -58,6 +58,11 @@ impl Session {
         Ok(())
     }
 
+    fn drop_schema_if_empty(&mut self) {
+        // This fails while other captures or checkpoints live there, and then the schema stays.
+        let _ = self.connection.script("DROP SCHEMA redotrail");
+    }
+
     /// Without rules, every table that can be published as it is.
     fn ready_tables(&mut self) -> Result<Selection> {
         let sql = format!(
@@ -139,7 +144,8 @@ impl Catalog for Session {
     fn set_logging(&mut self, table: &TableName, logging: Logging) -> Result<()> {
         let sql = format!(
             "SELECT leaf.oid::regclass, leaf.relreplident, \
-                 EXISTS (SELECT FROM pg_index WHERE indrelid = leaf.oid AND indisprimary AND indimmediate), \
+                 EXISTS (SELECT FROM pg_index WHERE indrelid = leaf.oid AND indisprimary AND indimmediate AND NOT EXISTS ( \
+                     SELECT FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (indkey) AND attgenerated <> '')), \
                  EXISTS (SELECT FROM pg_attribute WHERE attrelid = leaf.oid AND attgenerated = 'v'), \
                  CASE WHEN NOT pg_has_role(leaf.relowner, 'USAGE') THEN format('GRANT %s TO %I;', leaf.relowner::regrole, current_user) END \
              FROM pg_class c JOIN {LEAVES} WHERE c.oid = $1::regclass"
@@ -200,8 +206,7 @@ impl Catalog for Session {
         let had_slot = slot::remove(&mut self.connection, id)?;
         let had_publication = Publication { connection: &mut self.connection, id }.remove()?;
         if had_publication {
-            // This fails while other captures or checkpoints live there, and then the schema stays.
-            let _ = self.connection.script("DROP SCHEMA redotrail");
+            self.drop_schema_if_empty();
         }
         Ok(had_slot || had_publication)
     }
@@ -226,6 +231,12 @@ impl Catalog for Session {
 
     fn checkpoints(&mut self) -> Result<Option<Vec<CheckpointRow>>> {
         checkpoint::list(&mut self.connection)
+    }
+
+    fn drop_checkpoint_table(&mut self) -> Result<()> {
+        with_lock_retries(|| self.connection.script(&format!("DROP TABLE {}", checkpoint::TABLE)))?;
+        self.drop_schema_if_empty();
+        Ok(())
     }
 
     fn delete_checkpoint(&mut self, key: &str) -> Result<()> {

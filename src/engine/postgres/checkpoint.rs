@@ -22,11 +22,12 @@ fn exists(connection: &mut Connection) -> Result<bool> {
 pub fn create_table(connection: &mut Connection, greeting: &Greeting) -> Result<()> {
     if !exists(connection)? {
         ensure_schema(connection, greeting)?;
-        // The lock is for replicats that start together.
+        // The lock is for replicats that start together, and the grant for the application's pg_dump.
         connection.script(
             "SELECT pg_advisory_xact_lock(hashtext('redotrail')); \
              CREATE TABLE IF NOT EXISTS redotrail.checkpoints (group_key text PRIMARY KEY, group_name text NOT NULL, \
-                 owner text NOT NULL, epoch bigint NOT NULL, position text, state text, updated timestamptz NOT NULL)",
+                 owner text NOT NULL, epoch bigint NOT NULL, position text, state text, updated timestamptz NOT NULL); \
+             GRANT SELECT ON redotrail.checkpoints TO PUBLIC",
         )?;
     }
     let sql = "SELECT bool_and(has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, privilege)) \

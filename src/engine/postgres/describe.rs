@@ -47,6 +47,8 @@ pub struct PgColumn {
 pub struct PgTable {
     pub shared: Arc<TargetTable>,
     pub oid: String,
+    /// Changes with any change to a column; see `UNCHANGED`.
+    pub version: u64,
     /// Qualified and quoted.
     pub name: String,
     /// The same for UPDATE, DELETE and SELECT, which must leave inheriting tables alone.
@@ -55,6 +57,10 @@ pub struct PgTable {
     /// The columns of each deferrable unique constraint that the server will not check.
     pub unchecked_keys: Vec<Vec<usize>>,
 }
+
+/// Selects a row if the tables named in a JSON array still have this sum of versions.
+pub const UNCHANGED: &str = "SELECT FROM pg_attribute WHERE attrelid = ANY (ARRAY(SELECT to_regclass(json_array_elements_text($1))::oid)) \
+                             AND attnum > 0 HAVING coalesce(sum(xmin::text::int8), 0) = $2";
 
 const COLUMNS: &str = "
     WITH RECURSIVE typed (attnum, type, modifier) AS (
@@ -101,7 +107,8 @@ pub fn describe(
 ) -> Result<PgTable> {
     let (sql_name, user) = (qualified(name), quote(&greeting.user));
     let found = connection.query_one(
-        "SELECT c.oid, c.relkind = 'p', has_schema_privilege(n.oid, 'USAGE'), has_any_column_privilege(c.oid, 'INSERT') \
+        "SELECT c.oid, c.relkind = 'p', has_schema_privilege(n.oid, 'USAGE'), has_any_column_privilege(c.oid, 'INSERT'), \
+             (SELECT coalesce(sum(xmin::text::int8), 0) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0) \
          FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname = $1 AND c.relname = $2",
         &[&name.schema, &name.table],
     )?;
@@ -181,7 +188,15 @@ pub fn describe(
         }
     }
     let only = if found.is(1) { sql_name.clone() } else { format!("ONLY {sql_name}") };
-    Ok(PgTable { shared: Arc::new(shared), oid, name: sql_name, only, columns, unchecked_keys })
+    Ok(PgTable {
+        shared: Arc::new(shared),
+        oid,
+        version: found.number(4)?,
+        name: sql_name,
+        only,
+        columns,
+        unchecked_keys,
+    })
 }
 
 pub fn grant(table: &TableName, greeting: &Greeting) -> String {

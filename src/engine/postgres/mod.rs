@@ -21,6 +21,7 @@ mod statements;
 mod tls;
 mod transport;
 mod watch;
+mod whole_tables;
 
 use std::fmt;
 

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::connection::Connection;
 use super::login::{Greeting, VALUE_SETTINGS};
-use super::{INSUFFICIENT_PRIVILEGE, USER_SCHEMA};
-use crate::engine::source::START_AFRESH;
+use super::{INSUFFICIENT_PRIVILEGE, USER_SCHEMA, catalog};
+use crate::engine::source::{START_AFRESH, check_not_a_slip};
 use crate::engine::{Fault, FaultKind, joined, literal, quote};
 use crate::rules::{Pattern, Selection};
 
@@ -44,6 +44,8 @@ pub struct Stale {
     pub name: String,
     /// It is wanted and not published yet.
     pub is_joining: bool,
+    /// It is published and no longer wanted.
+    is_leaving: bool,
     is_identified: bool,
     /// The statement that would let us publish it, if we may not.
     owner_fix: Option<String>,
@@ -121,7 +123,7 @@ impl Publication<'_> {
         let sql = format!(
             "SELECT s.relid, s.name, s.wanted AND s.member IS NULL, s.identified, s.tampered, \
                  CASE WHEN NOT pg_has_role(c.relowner, 'USAGE') THEN format('GRANT %s TO %I;', c.relowner::regrole, current_user) END, \
-                 coalesce(pg_table_size(c.oid), 0) \
+                 coalesce(pg_table_size(c.oid), 0), NOT s.wanted AND s.member IS NOT NULL \
              FROM redotrail.\"{id}_survey\"(NULL) s LEFT JOIN pg_class c ON c.oid = s.relid AND s.wanted AND s.member IS NULL \
              WHERE s.stale ORDER BY s.name"
         );
@@ -136,6 +138,7 @@ impl Publication<'_> {
                 relid: row.text(0).to_owned(),
                 name,
                 is_joining: row.is(2),
+                is_leaving: row.is(7),
                 is_identified: row.is(3),
                 owner_fix,
                 bytes: row.number(6)?,
@@ -186,20 +189,26 @@ impl Publication<'_> {
         // One transaction, or else a crash would leave old tables looking as if they were new.
         with_lock_retries(|| {
             self.connection.script("BEGIN")?;
-            let joined = self.store_rules(&rules, seal, &behind);
+            let joined = self.store_rules(selection, seal, &behind);
             self.connection.script(if joined.is_ok() { "COMMIT" } else { "ROLLBACK" })?;
             joined
         })
     }
 
     /// Tables in `behind` are owed their rows, and so are left for `adopt`.
-    fn store_rules(&mut self, rules: &str, seal: &str, behind: &[Stale]) -> Result<Vec<String>> {
-        let id = self.id;
+    fn store_rules(&mut self, selection: &Selection, seal: &str, behind: &[Stale]) -> Result<Vec<String>> {
+        let (id, rules) = (self.id, &rules_json(selection));
         self.connection.script(&format!("DELETE FROM redotrail.\"{id}\" WHERE kind = 'rules'"))?;
         self.connection
             .query(&format!("INSERT INTO redotrail.\"{id}\" (kind, body) VALUES ('rules', $1)"), &[rules])?;
         let mut stale = self.survey(seal)?;
         stale.retain(|table| !behind.iter().any(|other| other.relid == table.relid));
+        let tables: Vec<_> = catalog::tables(self.connection)?.into_iter().map(|table| table.name).collect();
+        check_not_a_slip(
+            selection,
+            &tables,
+            stale.iter().find(|table| table.is_leaving).map(|table| &table.name),
+        )?;
         let joining = || stale.iter().filter(|table| table.is_joining);
         let problems: Vec<String> = joining().filter_map(Stale::obstacle).collect();
         ensure!(problems.is_empty(), "{}", problems.join("\n"));
@@ -253,9 +262,10 @@ pub fn ensure_schema(connection: &mut Connection, greeting: &Greeting) -> Result
         );
         return Ok(());
     }
-    match connection
-        .script("SELECT pg_advisory_xact_lock(hashtext('redotrail')); CREATE SCHEMA IF NOT EXISTS redotrail")
-    {
+    match connection.script(
+        "SELECT pg_advisory_xact_lock(hashtext('redotrail')); CREATE SCHEMA IF NOT EXISTS redotrail; \
+ GRANT USAGE ON SCHEMA redotrail TO PUBLIC",
+    ) {
         Err(error) if Fault::has_code(&error, INSUFFICIENT_PRIVILEGE) => {
             bail!(
                 "the schema redotrail cannot be created. Run: GRANT CREATE ON DATABASE {database} TO {user};"

@@ -15,6 +15,9 @@ CREATE TABLE redotrail."{id}" (
     body text NOT NULL
 );
 CREATE INDEX ON redotrail."{id}" (relid, seq) WHERE kind IN ('rules', 'shape');
+-- So that the application's own pg_dump goes on working. Copied rows are never visible: they are
+-- deleted in the transaction that writes them.
+GRANT SELECT ON redotrail."{id}", redotrail."{id}_seq_seq" TO PUBLIC;
 CREATE PUBLICATION "{id}" FOR TABLE redotrail."{id}" {publication_options};
 
 -- Tables are published one by one, partitions too. Publishing a schema or a partitioned table
@@ -42,7 +45,11 @@ BEGIN
              WHERE root.relname ~ (rule ->> 'table') AND n.nspname ~ (rule ->> 'schema')) AS wanted,
             CASE WHEN c.relreplident = 'f'
                 THEN NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')
-                ELSE pg_get_replica_identity_index(c.oid) IS NOT NULL END AS identified,
+                -- Before version 18 generated columns are not sent, so a key must not have one.
+                ELSE EXISTS (SELECT FROM pg_index i WHERE indexrelid = pg_get_replica_identity_index(c.oid)
+                    AND (current_setting('server_version_num')::int >= 180000 OR NOT EXISTS (
+                        SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (i.indkey) AND attgenerated <> '')))
+            END AS identified,
             CASE WHEN m.oid IS NOT NULL THEN jsonb_build_object(
                 'member', m.oid::bigint, 'schema', n.nspname, 'table', root.relname, 'is_partition', c.relispartition,
                 'key', ARRAY(SELECT a.attname FROM pg_index i, unnest(i.indkey) WITH ORDINALITY k (attnum, place), pg_attribute a
@@ -72,6 +79,7 @@ $survey$;
 -- its rows put through the journal, under a lock, so that the stream has each row exactly once.
 CREATE FUNCTION redotrail."{id}_follow"(target oid, copy_rows boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '500ms' SET row_security = on
+SET constraint_exclusion = off
 {value_settings}
 AS $follow$
 DECLARE
@@ -104,16 +112,26 @@ BEGIN
             PERFORM set_config('redotrail.following', outer_capture, true);
             RETURN;
         END IF;
-    ELSIF t.wanted AND t.member IS NULL AND copy_rows AND NOT is_virtual THEN
+    ELSIF t.wanted AND t.member IS NULL AND copy_rows AND NOT is_virtual
+        AND NOT EXISTS (SELECT FROM pg_publication_rel r WHERE prrelid = target AND to_jsonb(r) ->> 'prattrs' IS NOT NULL) THEN
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', t.name);
     END IF;
     IF t.wanted <> (t.member IS NOT NULL) THEN
         EXECUTE format('ALTER PUBLICATION "{id}" %s TABLE ONLY %s', CASE WHEN t.wanted THEN 'ADD' ELSE 'DROP' END, t.name);
     END IF;
     PERFORM set_config('redotrail.following', outer_capture, true);
-    IF t.wanted AND has_table_privilege(target, 'DELETE') THEN
-        -- Fails, and so undoes all this, if the application's own deletes now would.
-        EXECUTE format('EXPLAIN DELETE FROM ONLY %s', t.name);
+    -- Undoes all this if the application's own updates would now fail. Only catalogs are asked,
+    -- since planning a statement on the table could run its owner's functions as the caller.
+    IF t.wanted AND EXISTS (
+        SELECT FROM pg_class c WHERE c.oid = target AND CASE WHEN relreplident = 'f' THEN EXISTS (
+            SELECT FROM pg_publication p, pg_get_publication_tables(p.pubname::text) listed, pg_attribute a
+            WHERE p.pubname <> '{id}' AND (p.pubupdate OR p.pubdelete) AND listed.relid = target
+              AND a.attrelid = target AND a.attnum > 0 AND NOT a.attisdropped
+              AND (a.attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
+              AND NOT (to_jsonb(listed) -> 'attrs') @> to_jsonb(a.attnum) AND jsonb_typeof(to_jsonb(listed) -> 'attrs') = 'array')
+        ELSE pg_get_replica_identity_index(target) IS NULL END)
+    THEN
+        RAISE 'no replica identity suits both % and its publications; give it a primary key', t.name;
     END IF;
     INSERT INTO redotrail."{id}" (kind, relid, body)
     SELECT 'shape', target, shape::text FROM redotrail."{id}_survey"(ARRAY[target]);
@@ -133,15 +151,17 @@ BEGIN
         SELECT 'columns', target, jsonb_build_object('schema', n.nspname, 'table', c.relname, 'columns', columns)::text
         FROM listed, pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = target
         RETURNING seq, (SELECT names FROM listed) INTO first_seq, column_list;
-        PERFORM set_config('row_security', 'off', true);
-        EXECUTE format('INSERT INTO redotrail."{id}" (kind, relid, body) SELECT ''row'', $1, ROW(%s)::text FROM ONLY %s',
-            column_list, t.name) USING target;
+        IF pg_relation_size(target) > 0 THEN
+            PERFORM set_config('row_security', 'off', true);
+            EXECUTE format('INSERT INTO redotrail."{id}" (kind, relid, body) SELECT ''row'', $1, ROW(%s)::text FROM ONLY %s',
+                column_list, t.name) USING target;
+        END IF;
         DELETE FROM redotrail."{id}" WHERE seq >= first_seq AND relid = target AND kind IN ('columns', 'row');
     END IF;
 END
 $follow$;
 
--- Follows tables within the statement that makes or changes them. It never fails that statement:
+-- Follows tables within the statement that makes or changes them. It raises no error:
 -- what it leaves undone, the extract finds when it next looks.
 CREATE FUNCTION redotrail."{id}_event"() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $event$
@@ -167,9 +187,15 @@ BEGIN
     IF target IS NULL OR NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = '{id}' AND database = current_database()) THEN
         RETURN;
     END IF;
-    FOR target IN SELECT relid FROM redotrail."{id}_survey"(touched) WHERE stale
-        -- An older snapshot could miss rows of a table that others have written to.
-        AND (member IS NOT NULL OR NOT wanted OR tg_tag !~ '^(ALTER|DROP)' OR current_setting('transaction_isolation') = 'read committed')
+    FOR target IN SELECT relid FROM redotrail."{id}_survey"(touched) WHERE stale AND (
+        member IS NOT NULL OR NOT wanted OR pg_relation_size(relid) = 0
+        -- Rows that were there before this statement are copied only if that is quick, and if its
+        -- snapshot is sure to show them all.
+        OR (tg_tag !~ '^(ALTER|DROP)' OR pg_relation_size(relid) <= 1048576 AND current_setting('transaction_isolation') = 'read committed')
+            -- To plan the copy is to evaluate these expressions, which a superuser must not do on demand.
+            AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = relid AND (indexprs IS NOT NULL OR indpred IS NOT NULL))
+            AND NOT EXISTS (SELECT FROM pg_statistic_ext WHERE stxrelid = relid AND stxexprs IS NOT NULL)
+            AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = relid AND attgenerated = 'v'))
     LOOP
         BEGIN
             PERFORM redotrail."{id}_follow"(target, true);

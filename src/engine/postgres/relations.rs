@@ -34,6 +34,8 @@ struct Copied {
     columns: Vec<(String, Option<String>, String)>,
 }
 
+type Joining<'t, 'r> = (&'t Arc<Table>, Option<&'r [u8]>);
+
 pub struct Relation {
     name: TableName,
     columns: Vec<Column>,
@@ -114,7 +116,19 @@ impl Relations {
             .get_mut(&oid)
             .context("the server sent a change to a table that it did not describe")?;
         if !std::mem::replace(&mut relation.is_current, true) {
-            let current = definition(&relation.name, &relation.columns, shape_at(&self.shapes, oid, lsn));
+            let shape = shape_at(&self.shapes, oid, lsn);
+            if let Some(Shape { root, .. }) =
+                shape.filter(|shape| !shape.is_partition && shape.root != relation.name)
+            {
+                let name = &relation.name;
+                log::event(
+                    log::ATTENTION,
+                    format_args!(
+                        "{root} was changed under the name {name}. Unless the rules take that name too, those changes are not replicated."
+                    ),
+                );
+            }
+            let current = definition(&relation.name, &relation.columns, shape);
             // The server repeats definitions freely; an unchanged one keeps its identity.
             if current != **relation.table {
                 relation.table = Table::new(current);
@@ -145,8 +159,9 @@ impl Relations {
         Ok(tables)
     }
 
-    /// Takes in an entry of the journal. For a copied row, returns its table and its literal.
-    pub fn journal<'a>(&mut self, entry: Tuple<'a>, is_new: bool) -> Result<Option<(&Arc<Table>, &'a [u8])>> {
+    /// Takes in an entry of the journal. For a table that joins, returns it; for each of its rows,
+    /// also the row's literal.
+    pub fn journal<'a>(&mut self, entry: Tuple<'a>, is_new: bool) -> Result<Option<Joining<'_, 'a>>> {
         let fields: Vec<&[u8]> = entry.values().filter_map(|value| value.bytes()).collect();
         let [_seq, kind, oid, lsn, body] = fields[..] else {
             anyhow::bail!("the capture's journal table was altered")
@@ -154,7 +169,7 @@ impl Relations {
         if kind == b"row" {
             return Ok(Some((
                 self.copied.as_ref().context("the capture's journal has a row without columns")?,
-                body,
+                Some(body),
             )));
         }
         let (oid, lsn) = (str::from_utf8(oid)?.parse()?, Lsn::parse(str::from_utf8(lsn)?)?);
@@ -165,9 +180,10 @@ impl Relations {
                 .iter()
                 .map(|(name, schema, type_name)| column(name, schema.as_deref(), type_name))
                 .collect();
-            self.copied =
-                Some(Table::new(definition(&copied.name, &columns, shape_at(&self.shapes, oid, lsn))));
-        } else if kind == b"shape" {
+            let table = Table::new(definition(&copied.name, &columns, shape_at(&self.shapes, oid, lsn)));
+            return Ok(Some((self.copied.insert(table), None)));
+        }
+        if kind == b"shape" {
             self.add_shape(oid, lsn, str::from_utf8(body)?)?;
             if is_new {
                 self.report_move(oid, lsn);

@@ -7,11 +7,13 @@ use anyhow::{Context, Result, bail};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::ParsedCertificate;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
     CertificateError, ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
+use x509_parser::prelude::{X509Certificate, X509Version};
 
 use super::config::{Config, Roots, SslMode};
 
@@ -32,13 +34,19 @@ pub fn session(config: &Config) -> Result<ClientConnection> {
     let checks_name = config.ssl_mode == SslMode::VerifyFull;
     let verifier =
         Verifier { trusted, roots, checks_name, algorithms: provider.signature_verification_algorithms };
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let builder =
+        ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let client = match &config.identity {
         Some((certificate, key)) => {
             let private = PrivateKeyDer::from_pem_file(key)
                 .with_context(|| format!("cannot read the key {}", key.display()))?;
-            builder.with_client_auth_cert(certificates(certificate)?, private)?
+            // Not `with_client_auth_cert`, which turns away a certificate of version 1.
+            let signer = provider.key_provider.load_private_key(private)?;
+            builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(
+                certificates(certificate)?,
+                signer,
+            ))))
         }
         None => builder.with_no_client_auth(),
     };
@@ -62,6 +70,23 @@ struct Verifier {
 
 type Verdict<T> = Result<T, rustls::Error>;
 
+fn fields<'a>(certificate: &'a CertificateDer<'_>) -> Verdict<X509Certificate<'a>> {
+    Ok(x509_parser::parse_x509_certificate(certificate).map_err(|_| CertificateError::BadEncoding)?.1)
+}
+
+/// Such a certificate has no extensions, so its issuer's signature is all there is to check. An
+/// issuer whose names are constrained is not taken, since nothing here would enforce that.
+fn is_version_1_issued_by(certificate: &X509Certificate<'_>, root: &CertificateDer<'_>) -> bool {
+    certificate.version() == X509Version::V1
+        && fields(root).is_ok_and(|root| {
+            root.subject() == certificate.issuer()
+                && root.is_ca()
+                && root.validity().is_valid()
+                && matches!(root.name_constraints(), Ok(None))
+                && certificate.verify_signature(Some(root.public_key())).is_ok()
+        })
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -72,12 +97,14 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Verdict<ServerCertVerified> {
         let Some(trusted) = &self.trusted else { return Ok(ServerCertVerified::assertion()) };
-        let parsed = ParsedCertificate::try_from(server)?;
-        let (_, fields) =
-            x509_parser::parse_x509_certificate(server).map_err(|_| CertificateError::BadEncoding)?;
-        // PostgreSQL's manual makes self-signed certificates that are marked as authorities and
-        // name the host in the common name alone. Web rules reject both; libpq accepts both.
-        if !trusted.iter().any(|certificate| certificate == server) {
+        let fields = fields(server)?;
+        // PostgreSQL's manual makes certificates that name the host in the common name alone, and
+        // are either self-signed authorities or of version 1. Web rules reject them; libpq does not.
+        if !trusted.iter().any(|root| root == server || is_version_1_issued_by(&fields, root)) {
+            if fields.version() == X509Version::V1 {
+                return Err(CertificateError::UnknownIssuer.into());
+            }
+            let parsed = ParsedCertificate::try_from(server)?;
             rustls::client::verify_server_cert_signed_by_trust_anchor(
                 &parsed,
                 &self.roots,
@@ -92,6 +119,8 @@ impl ServerCertVerifier for Verifier {
         let is_common_name = matches!(fields.subject_alternative_name(), Ok(None))
             && common_names.any(|common| common.eq_ignore_ascii_case(&name.to_str()));
         if self.checks_name && !is_common_name {
+            let parsed =
+                ParsedCertificate::try_from(server).map_err(|_| CertificateError::NotValidForName)?;
             rustls::client::verify_server_name(&parsed, name)?;
         }
         Ok(ServerCertVerified::assertion())
@@ -112,7 +141,10 @@ impl ServerCertVerifier for Verifier {
         server: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Verdict<HandshakeSignatureValid> {
-        self.if_checking(|| crypto::verify_tls13_signature(message, server, signed, &self.algorithms))
+        self.if_checking(|| {
+            let key = SubjectPublicKeyInfoDer::from(fields(server)?.tbs_certificate.subject_pki.raw);
+            crypto::verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
+        })
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

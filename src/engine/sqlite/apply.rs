@@ -35,6 +35,8 @@ pub struct Applier {
     fire_triggers: bool,
     /// The key, owner and epoch of the claimed checkpoint.
     claimed: (String, String, i64),
+    /// The schema version as of which `tables` are described.
+    described_at: Option<i64>,
     tables: Vec<(Arc<TargetTable>, Layout)>,
     statements: HashMap<(usize, Action, Shape), String>,
 }
@@ -53,6 +55,7 @@ impl Applier {
             file,
             fire_triggers,
             claimed: Default::default(),
+            described_at: None,
             tables: Vec::new(),
             statements: HashMap::default(),
         })
@@ -251,6 +254,7 @@ impl Target for Applier {
     }
 
     fn table(&mut self, name: &TargetName) -> Result<Arc<TargetTable>> {
+        self.described_at = self.described_at.or(self.file.schema_version()?);
         let names: Vec<TableName> =
             schema::tables(&self.file.connection)?.into_iter().map(|table| table.name).collect();
         // SQLite itself ignores case, even in quotes.
@@ -265,6 +269,7 @@ impl Target for Applier {
     }
 
     fn forget_tables(&mut self) -> Result<()> {
+        self.described_at = None;
         self.tables.clear();
         self.statements.clear();
         Ok(())
@@ -307,6 +312,11 @@ impl Target for Applier {
         Ok(())
     }
 
+    fn has_rows(&mut self, table: &TargetTable, partition: Option<&TableName>) -> Result<bool> {
+        let sql = format!("SELECT 1 FROM {} LIMIT 1", quote(&table.name.table));
+        Ok(partition.is_none() && !rows(&self.file.connection, &sql, [], |_| Ok(()))?.is_empty())
+    }
+
     fn fetch(&mut self, table: &TargetTable, like: Row<'_>) -> Result<Option<Vec<u8>>> {
         self.one_row(table, Action::CheckVacant, like, |layout, shape| {
             format!(
@@ -325,6 +335,10 @@ impl Target for Applier {
     }
 
     fn commit(&mut self, position: &str, state: &str, _durable: bool) -> Result<bool> {
+        let has_written = !self.file.connection.is_autocommit();
+        if has_written && self.described_at != self.file.schema_version()? {
+            return Err(Fault::error(FaultKind::Stale, "the target's schema has changed"));
+        }
         self.begin()?;
         let (key, owner, epoch) = &self.claimed;
         let sql = "UPDATE redotrail_checkpoints SET position = ?4, state = ?5, updated = datetime() WHERE group_key = ?1 AND owner = ?2 AND epoch = ?3";

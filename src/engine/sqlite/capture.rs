@@ -17,10 +17,10 @@ use rusqlite::{Connection, params};
 
 use super::catalog;
 use super::file::{File, OrFault, append_value, rows};
-use super::triggers::{ANCHOR, DELETE, FIRST_VALUE, INSERT, UPDATE};
+use super::triggers::{ANCHOR, CREATE, DELETE, FIRST_VALUE, INSERT, UPDATE};
 use super::watch::{self, Plan};
 use crate::engine::source::{START_AFRESH, warn_of_gaps};
-use crate::engine::{Capture, CaptureSpec, Database, Fault, Sink};
+use crate::engine::{Capture, CaptureSpec, Database, Fault, FaultKind, Sink};
 use crate::home::log;
 use crate::lcr::{Change, Lcr, Mark, Op, Position, Row, Table, Time, Transaction, Value};
 use crate::rules::Selection;
@@ -115,6 +115,8 @@ pub struct Stream {
     last: Anchor,
     /// The id at which the open transaction ends.
     open_until: Option<i64>,
+    /// Reported once the changes from before it have been handed over.
+    failure: Option<anyhow::Error>,
     last_activity: Instant,
     safe_id: i64,
     /// Rows below this are purged, as far as this capture is concerned.
@@ -145,19 +147,40 @@ impl Stream {
             tables: HashMap::default(),
             last: Anchor::of_mark(spec.resume).context("the trail's resume token is not SQLite's")?,
             open_until: None,
+            failure: None,
             last_activity: Instant::now(),
             safe_id: 0,
             released_id: released.first().copied().unwrap_or_default(),
             last_purge: None,
         };
         stream.read(stream.last.id, &mut |_| Ok(()))?;
-        stream.follow_schema()?;
+        stream.look()?;
+        stream.failure = None;
         Ok(stream)
+    }
+
+    /// Follows the schema, and returns the newest change and its time.
+    fn look(&mut self) -> Result<(Anchor, Time)> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        self.file.check_in_place()?;
+        let followed = self.follow_schema();
+        let newest = Anchor::newest(&self.file.connection);
+        match (followed, newest) {
+            // Left in the change table, these would be applied on top of a copy that the operator
+            // makes to mend the target.
+            (Err(error), Ok(newest))
+                if Fault::kind_of(&error) == Some(FaultKind::Stale) && newest.0.id > self.last.id =>
+            {
+                self.failure = Some(error);
+                Ok(newest)
+            }
+            (followed, newest) => followed.and(newest),
+        }
     }
 
     fn follow_schema(&mut self) -> Result<()> {
         let connection = &self.file.connection;
-        let version = rows(connection, "PRAGMA schema_version", [], |row| row.get(0))?.pop();
+        let version = self.file.schema_version()?;
         if version == self.schema_version {
             return Ok(());
         }
@@ -200,6 +223,7 @@ impl Stream {
                 INSERT => Op::Insert,
                 UPDATE => Op::Update,
                 DELETE => Op::Delete,
+                CREATE => Op::Create,
                 ANCHOR => continue,
                 other => bail!("row {id} of redotrail_changes has the unknown operation {other:?}"),
             };
@@ -211,8 +235,8 @@ impl Stream {
                         .map(|logged| (Table::new(logged.definition), logged.key_only))?,
                 ),
             };
-            let old_columns = if op == Op::Insert { 0 } else { table.columns.len() };
-            let new_columns = if op == Op::Delete { 0 } else { table.columns.len() };
+            let old_columns = if matches!(op, Op::Update | Op::Delete) { table.columns.len() } else { 0 };
+            let new_columns = if matches!(op, Op::Update | Op::Insert) { table.columns.len() } else { 0 };
             old.clear();
             new.clear();
             for column in 0..old_columns {
@@ -267,9 +291,7 @@ impl Capture for Stream {
                         (self.last_activity.elapsed() / 10).clamp(SHORTEST_NAP, LONGEST_NAP).min(patience),
                     );
                 }
-                self.file.check_in_place()?;
-                self.follow_schema()?;
-                let (newest, commit_time) = Anchor::newest(&self.file.connection)?;
+                let (newest, commit_time) = self.look()?;
                 ensure!(newest == self.last || newest.id > self.last.id, restored());
                 self.purge()?;
                 if newest == self.last {

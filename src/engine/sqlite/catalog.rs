@@ -174,6 +174,10 @@ impl Catalog for Session {
         has_table(&self.file.connection, apply::CHECKPOINTS)?.then(list).transpose()
     }
 
+    fn drop_checkpoint_table(&mut self) -> Result<()> {
+        self.write(|connection| connection.execute_batch("DROP TABLE redotrail_checkpoints").or_fault())
+    }
+
     fn delete_checkpoint(&mut self, key: &str) -> Result<()> {
         if has_table(&self.file.connection, apply::CHECKPOINTS)? {
             self.write(|connection| {

@@ -82,6 +82,10 @@ impl File {
         }
     }
 
+    pub fn schema_version(&self) -> Result<Option<i64>> {
+        Ok(rows(&self.connection, "PRAGMA schema_version", [], |row| row.get(0))?.pop())
+    }
+
     /// Runs `change` in a write transaction.
     pub fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         self.connection.execute_batch("BEGIN IMMEDIATE").or_fault()?;

@@ -65,6 +65,8 @@ pub struct Layout {
     pub unique: Vec<UniqueIndex>,
     /// A name for the rowid that no column hides; `None` in a table without one.
     pub rowid: Option<&'static str>,
+    /// The INTEGER PRIMARY KEY, which is the rowid under another name.
+    pub rowid_column: Option<usize>,
     is_strict: bool,
 }
 
@@ -101,14 +103,24 @@ impl Layout {
             Ok((row.get::<_, String>(0)?, row.get::<_, bool>(1)?, row.get::<_, Option<String>>(2)?))
         })?;
         let mut unique = Vec::new();
+        let mut rowid_column = None;
         if let ([column], false) = (&primary_key[..], indexes.iter().any(|(_, is_primary, _)| *is_primary)) {
+            rowid_column = Some(*column);
             unique
                 .push(UniqueIndex { terms: vec![(Term::Column(*column), "BINARY".into())], condition: None });
         }
         for (index, _, sql) in indexes {
             unique.push(read_index(connection, &index, sql.as_deref().unwrap_or_default())?);
         }
-        Ok(Self { name: name.to_owned(), fields, primary_key, unique, rowid: rowid.transpose()?, is_strict })
+        Ok(Self {
+            name: name.to_owned(),
+            fields,
+            primary_key,
+            unique,
+            rowid: rowid.transpose()?,
+            rowid_column,
+            is_strict,
+        })
     }
 
     pub fn column(&self, column: usize) -> String {
@@ -127,7 +139,7 @@ impl Layout {
     pub fn has_sound_key(&self) -> bool {
         match self.primary_key[..] {
             [] => false,
-            [column] if self.fields[column].declared_type.eq_ignore_ascii_case("INTEGER") => true,
+            _ if self.rowid_column.is_some() => true,
             _ => self.rowid.is_none() || self.primary_key.iter().all(|column| self.fields[*column].not_null),
         }
     }

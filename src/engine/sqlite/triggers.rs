@@ -5,6 +5,9 @@
 //! update of a unique column, every row that could be in the way is noted as a candidate; after it,
 //! the candidates that are gone are logged as deleted. Noting is not enough, because OR IGNORE and
 //! upserts fire the first trigger and then remove nothing.
+//!
+//! The application's own triggers may change the table between those two moments. So a candidate
+//! is kept equal to its row, and is forgotten only when its statement is over or it is too old.
 
 use super::schema::{Layout, Term, UniqueIndex};
 use crate::engine::{joined, quote};
@@ -12,11 +15,14 @@ use crate::engine::{joined, quote};
 pub const INSERT: &str = "I";
 pub const UPDATE: &str = "U";
 pub const DELETE: &str = "D";
+pub const CREATE: &str = "N";
 /// A row that only gives a new capture something to recognise.
 pub const ANCHOR: &str = "A";
 /// The columns of the change table before its values: id, tab, op and at.
 pub const FIRST_VALUE: usize = 4;
 pub const COUNT: usize = 5;
+/// Enough for nested statements, and few enough that a long INSERT OR IGNORE stays fast.
+const KEPT_CANDIDATES: usize = 16;
 pub const NOW: &str = "julianday('now')";
 
 pub fn name_prefix(tab: i64) -> String {
@@ -39,35 +45,41 @@ impl Triggers<'_> {
     /// Each trigger's CREATE statement, in the order in which they are to be made.
     pub fn statements(&self) -> Vec<String> {
         let Self { layout, tab, .. } = self;
-        let forget = format!("DELETE FROM redotrail_candidates WHERE tab = {tab}");
         let moved = self.unique_columns_changed();
         let log = |op, values: Vec<String>| {
             format!("{} VALUES ({tab}, '{op}', {NOW}, {});", self.log_into(values.len()), values.join(", "))
         };
-        let (old, new) =
-            (self.old_values(|column| format!("OLD.{}", layout.column(column))), self.values("NEW"));
+        let logged = |row: &str| self.old_values(|column| format!("{row}.{}", layout.column(column)));
+        let is_old = format!("tab = {tab} AND {}", self.is_candidate("OLD"));
+        let refresh = format!(
+            "UPDATE redotrail_candidates SET rid = {}, {} WHERE {is_old};",
+            layout.rowid.map_or("NULL".into(), |rowid| format!("NEW.{rowid}")),
+            joined(logged("NEW").into_iter().zip(1..), ", ", |(value, number)| format!(
+                "v{number} = {value}"
+            ))
+        );
+        let displaced_by_update = self.log_displaced(&format!("({moved}) AND NOT ({is_old})"));
         let triggers: [_; COUNT] = [
-            ("before_insert", "BEFORE INSERT", "1", format!("{forget}; {}", self.note_candidates("1"))),
+            ("before_insert", "BEFORE INSERT", "1", self.note_candidates("1")),
             (
                 "insert",
                 "AFTER INSERT",
                 "1",
-                format!("{} {forget}; {}", self.log_displaced("1"), log(INSERT, new.clone())),
+                format!("{} {}", self.log_displaced("1"), log(INSERT, self.values("NEW"))),
             ),
             (
                 "before_update",
                 "BEFORE UPDATE",
                 &moved,
-                format!("{forget}; {}", self.note_candidates(&format!("NOT ({})", self.same_row("OLD")))),
+                self.note_candidates(&format!("NOT ({})", self.same_row("OLD"))),
             ),
             (
                 "update",
                 "AFTER UPDATE",
                 "1",
                 format!(
-                    "{} {forget} AND ({moved}); {}",
-                    self.log_displaced(&moved),
-                    log(UPDATE, [old.clone(), new].concat())
+                    "{displaced_by_update} {refresh} {}",
+                    log(UPDATE, [logged("OLD"), self.values("NEW")].concat())
                 ),
             ),
             // With recursive triggers on, REPLACE does fire this one, and the row must not be logged twice.
@@ -75,7 +87,7 @@ impl Triggers<'_> {
                 "delete",
                 "AFTER DELETE",
                 "1",
-                format!("{forget} AND {}; {}", self.is_candidate("OLD"), log(DELETE, old)),
+                format!("DELETE FROM redotrail_candidates WHERE {is_old}; {}", log(DELETE, logged("OLD"))),
             ),
         ];
         let create = |(suffix, event, condition, body)| {
@@ -87,13 +99,14 @@ impl Triggers<'_> {
         triggers.map(create).into()
     }
 
-    /// Logs every row of the table as inserted.
+    /// Logs the table as new, and every row of it as inserted.
     pub fn copy_rows(&self) -> String {
-        let (values, table) = (self.values(&quote(&self.layout.name)), quote(&self.layout.name));
+        let (tab, table) = (self.tab, quote(&self.layout.name));
+        let values = self.values(&table);
         format!(
-            "{} SELECT {}, '{INSERT}', {NOW}, {} FROM {table}",
+            "INSERT INTO redotrail_changes (tab, op, at) VALUES ({tab}, '{CREATE}', {NOW}); \
+             {} SELECT {tab}, '{INSERT}', {NOW}, {} FROM {table}",
             self.log_into(values.len()),
-            self.tab,
             values.join(", ")
         )
     }
@@ -203,36 +216,49 @@ impl Triggers<'_> {
         )
     }
 
-    /// One statement for each index, leaving out what an earlier one has noted. Joined by OR, terms
-    /// with a collation would make newer versions of SQLite scan the table.
+    /// One statement for each index. Joined by OR, terms with a collation would make newer versions
+    /// of SQLite scan the table.
     fn note_candidates(&self, condition: &str) -> String {
         let Self { layout, tab, .. } = self;
-        let by_rowid = layout.rowid.map(|_| format!("({})", self.same_row("NEW")));
-        let collisions: Vec<String> =
-            layout.unique.iter().map(|index| self.collides(index)).chain(by_rowid).collect();
-        joined(collisions.iter().enumerate(), " ", |(place, collides)| {
-            format!(
-                "INSERT INTO redotrail_candidates (tab, rid, {}) SELECT {tab}, {}, {} FROM {} WHERE {collides} AND {condition}{};",
-                value_columns(layout.fields.len()),
-                layout.rowid.unwrap_or("NULL"),
-                self.old_values(|column| layout.column(column)).join(", "),
-                quote(&layout.name),
-                joined(&collisions[..place], "", |earlier| format!(" AND {earlier} IS NOT 1"))
-            )
-        })
+        let by_rowid = layout.rowid.filter(|_| layout.rowid_column.is_none()).map(|_| self.same_row("NEW"));
+        let notes = joined(
+            layout.unique.iter().map(|index| self.collides(index)).chain(by_rowid),
+            " ",
+            |collides| {
+                format!(
+                    "INSERT INTO redotrail_candidates (tab, at, rid, {}) SELECT {tab}, {NOW}, {}, {} FROM {} WHERE {collides} AND {condition};",
+                    value_columns(layout.fields.len()),
+                    layout.rowid.unwrap_or("NULL"),
+                    self.old_values(|column| layout.column(column)).join(", "),
+                    quote(&layout.name)
+                )
+            },
+        );
+        // The time stands still within a statement.
+        format!(
+            "DELETE FROM redotrail_candidates WHERE at <> {NOW} OR rowid <= (SELECT max(rowid) FROM redotrail_candidates) - {KEPT_CANDIDATES}; {notes}"
+        )
     }
 
-    /// A candidate is gone if no row has its identity, or if the new row has taken it.
+    /// A candidate is gone if no row has its identity, or if the new row has taken it. One that
+    /// was noted twice is logged once.
     fn log_displaced(&self, condition: &str) -> String {
         let Self { layout, tab, .. } = self;
-        format!(
-            "{} SELECT {tab}, '{DELETE}', {NOW}, {} FROM redotrail_candidates WHERE ({condition}) AND tab = {tab} \
-             AND ({} OR NOT EXISTS (SELECT 1 FROM {} AS redotrail_row WHERE {}));",
-            self.log_into(layout.fields.len()),
-            value_columns(layout.fields.len()),
+        let is_gone = format!(
+            "tab = {tab} AND {condition} AND ({} OR NOT EXISTS (SELECT 1 FROM {} AS redotrail_row WHERE {}))",
             self.is_candidate("NEW"),
             quote(&layout.name),
             self.is_candidate("redotrail_row")
+        );
+        let same = joined(self.identity(), " AND ", |(_, noted)| {
+            format!("twin.{noted} = redotrail_candidates.{noted}")
+        });
+        format!(
+            "{} SELECT {tab}, '{DELETE}', {NOW}, {} FROM redotrail_candidates WHERE {is_gone} AND NOT EXISTS (SELECT 1 FROM \
+             redotrail_candidates AS twin WHERE twin.rowid < redotrail_candidates.rowid AND twin.tab = {tab} AND {same}); \
+             DELETE FROM redotrail_candidates WHERE {is_gone};",
+            self.log_into(layout.fields.len()),
+            value_columns(layout.fields.len())
         )
     }
 }

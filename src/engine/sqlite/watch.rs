@@ -14,11 +14,13 @@ use anyhow::{Context, Result, ensure};
 use rusqlite::{Connection, params};
 use serde::{Deserialize, Serialize};
 
+use super::SCHEMA;
 use super::file::{OrFault, has_table, rows};
 use super::schema::{self, Layout};
 use super::triggers::{self, FIRST_VALUE, Triggers};
-use crate::engine::quote;
-use crate::lcr::Definition;
+use crate::engine::source::check_not_a_slip;
+use crate::engine::{Fault, FaultKind, quote};
+use crate::lcr::{Definition, TableName};
 use crate::rules::Selection;
 
 /// An update's old and new values must fit the 2000 columns that SQLite allows a table.
@@ -26,7 +28,7 @@ const MAX_COLUMNS: usize = (2000 - FIRST_VALUE) / 2;
 
 const TABLES: [(&str, &str); 5] = [
     ("redotrail_changes", "id INTEGER PRIMARY KEY AUTOINCREMENT, tab, op, at, v1"),
-    ("redotrail_candidates", "tab, rid, v1"),
+    ("redotrail_candidates", "tab, at, rid, v1"),
     ("redotrail_tables", "tab INTEGER PRIMARY KEY AUTOINCREMENT, logged TEXT NOT NULL"),
     ("redotrail_watched", "name TEXT PRIMARY KEY, tab INTEGER NOT NULL, is_trandata INTEGER NOT NULL"),
     (
@@ -232,6 +234,8 @@ pub struct Plan {
     reader: Reader,
     is_changed: bool,
     install: Vec<String>,
+    /// Tables that still exist and are no longer wanted.
+    leaving: Vec<String>,
     pub notices: Vec<String>,
 }
 
@@ -253,11 +257,19 @@ impl Plan {
                 {
                     continue;
                 }
-                Some(watched) => ensure!(
-                    watched.has_triggers() || !before.wanted.contains(name),
-                    "the triggers on {name} are gone, as happens when a table is rebuilt, so its changes were not logged. \
-                     Make the target's copy equal to it, run ADD TRANDATA for it, and START the extract"
-                ),
+                Some(watched) if watched.has_triggers() => notices.push(format!(
+                    "The schema of {name} changed, and its triggers were renewed. If rows were written in between, a \
+                     REPLACE on a new unique index went unseen: compare the table with the target's."
+                )),
+                Some(_) if before.wanted.contains(name) => {
+                    let message = format!(
+                        "the triggers on {name} are gone, as happens when a table is rebuilt, so its changes were not \
+                         logged. Once the replicat has applied the trail, pause the table's writers, make the target's \
+                         copy equal to it, run ADD TRANDATA for it, and START the extract"
+                    );
+                    return Err(Fault::error(FaultKind::Stale, message));
+                }
+                Some(_) => {}
                 None if before.known.contains(name) => {
                     notices.push(format!("{name} is new to the rules: its changes are captured from now on."))
                 }
@@ -266,17 +278,27 @@ impl Plan {
             install.push(name.clone());
         }
         let gone = before.wanted.difference(&known);
-        notices.extend(gone.map(|name| {
-            format!(
-                "{name} was dropped or renamed. Schema changes are not replicated: do the same on the target."
-            )
-        }));
+        notices.extend(
+            gone.map(|name| format!("{name} was dropped or renamed; the target's table is as it was.")),
+        );
+        let leaving =
+            before.wanted.difference(&wanted).filter(|name| known.contains(*name)).cloned().collect();
         let is_changed = wanted != before.wanted || known != before.known;
-        Ok(Self { reader: Reader { id: id.to_owned(), wanted, known }, is_changed, install, notices })
+        Ok(Self {
+            reader: Reader { id: id.to_owned(), wanted, known },
+            is_changed,
+            install,
+            leaving,
+            notices,
+        })
     }
 
     pub fn for_selection(connection: &Connection, id: &str, selection: &Selection) -> Result<Self> {
-        Self::make(connection, id, |name| selection.takes(&crate::lcr::TableName::new(super::SCHEMA, name)))
+        let plan = Self::make(connection, id, |name| selection.takes(&TableName::new(SCHEMA, name)))?;
+        let tables: Vec<TableName> =
+            plan.reader.known.iter().map(|name| TableName::new(SCHEMA, name)).collect();
+        check_not_a_slip(selection, &tables, plan.leaving.first())?;
+        Ok(plan)
     }
 
     pub fn is_empty(&self) -> bool {
