@@ -150,3 +150,44 @@ fn find(line: &str) -> Result<&'static Command, Mistake> {
     };
     Err(Mistake::new(0..scanner.offset(), message))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_line_makes_the_parser_panic_and_every_command_is_reached_by_its_words() {
+        let pieces = [
+            " ",
+            " ",
+            ",",
+            ";",
+            "!",
+            "--",
+            "'",
+            "\"",
+            "*",
+            "(",
+            "&",
+            ".",
+            "é",
+            "9",
+            "ER",
+            "EXT",
+            "2026-01-05",
+        ];
+        let mut random = fastrand::Rng::with_seed(1);
+        for command in commands() {
+            assert_eq!(find(command.words).unwrap().words, command.words);
+            let words: Vec<&str> = command.syntax.options().map(|option| option.name).chain(pieces).collect();
+            for _ in 0..300 {
+                let tail: String =
+                    (0..random.usize(..8)).map(|_| words[random.usize(..words.len())]).collect();
+                let line = format!("{} {tail}", command.words);
+                if let Err(mistake) = Call::parse(&line) {
+                    assert!(!mistake.message.is_empty(), "{line}");
+                }
+            }
+        }
+    }
+}

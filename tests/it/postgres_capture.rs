@@ -211,6 +211,14 @@ with_server! {
         }
     }
 
+    fn another_database_in_the_source_s_place_is_noticed() {
+        let pipeline = on_server("");
+        Db::on(pipeline.source.server(), "other");
+        pipeline.edit("ext1", "/shop", "/other");
+        assert_has(&pipeline.fails("STOP ext1\nSTART ext1"), &["not the database that the extract was added on"]);
+        assert_has(&pipeline.fails("DELETE ext1"), &["was added on the database shop"]);
+    }
+
     fn a_slot_whose_log_was_removed_stops_the_extract() {
         let pipeline = on_server("max_slot_wal_keep_size = 1MB");
         pipeline.ok("STOP ext1");

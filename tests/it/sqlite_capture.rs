@@ -228,6 +228,15 @@ fn deleting_the_extract_and_trandata_leaves_nothing_of_ours() {
 }
 
 #[test]
+fn an_edited_parameter_file_changes_nothing_until_the_extract_starts() {
+    let pipeline =
+        Pipeline::planned(Sqlite, Sqlite, ["CREATE TABLE t (v); CREATE TABLE u (v)"; 2], &Plan::default());
+    pipeline.edit("ext1", "main.*", "main.u");
+    pipeline.sync();
+    assert_eq!(pipeline.source.value("SELECT wanted FROM redotrail_readers"), r#"["t","u"]"#);
+}
+
+#[test]
 fn two_extracts_share_a_source_and_the_slower_keeps_its_changes() {
     let pipeline = pipeline("CREATE TABLE t (v)");
     pipeline.target.run("CREATE TABLE second (v)");

@@ -116,7 +116,7 @@ impl Catalog for Session {
             let watched = watch::watched(connection)?;
             let plan = match selection {
                 Some(selection) => Plan::for_selection(connection, id, selection)?,
-                None => Plan::make(connection, id, |name| {
+                None => Plan::make(connection, id, |name, _| {
                     watched.iter().any(|watched| watched.name == name && watched.is_trandata)
                 })?,
             };
@@ -155,9 +155,9 @@ impl Catalog for Session {
 
     fn barrier(&mut self, capture: &Registration, selection: &Selection) -> Result<Position> {
         capture::check_registered(&self.file.connection, &capture.id)?;
-        if !Plan::for_selection(&self.file.connection, &capture.id, selection)?.is_empty() {
+        if !Plan::for_new_tables(&self.file.connection, &capture.id, selection)?.is_empty() {
             let notices = self.write(|connection| {
-                Plan::for_selection(connection, &capture.id, selection)?.carry_out(connection)
+                Plan::for_new_tables(connection, &capture.id, selection)?.carry_out(connection)
             })?;
             self.notices.extend(notices);
         }

@@ -241,13 +241,13 @@ pub struct Plan {
 
 impl Plan {
     /// Fails if a wanted table has lost its triggers. Reads only.
-    pub fn make(connection: &Connection, id: &str, wants: impl Fn(&str) -> bool) -> Result<Self> {
+    pub fn make(connection: &Connection, id: &str, wants: impl Fn(&str, &Reader) -> bool) -> Result<Self> {
         let before = readers(connection)?
             .into_iter()
             .find(|reader| reader.id == id)
             .context("the capture is not registered")?;
         let (known, watched) = (table_names(connection)?, watched(connection)?);
-        let wanted: Names = known.iter().filter(|name| wants(name)).cloned().collect();
+        let wanted: Names = known.iter().filter(|name| wants(name, &before)).cloned().collect();
         let (mut install, mut notices) = (Vec::new(), Vec::new());
         for name in &wanted {
             match watched.iter().find(|watched| watched.name == *name) {
@@ -294,11 +294,20 @@ impl Plan {
     }
 
     pub fn for_selection(connection: &Connection, id: &str, selection: &Selection) -> Result<Self> {
-        let plan = Self::make(connection, id, |name| selection.takes(&TableName::new(SCHEMA, name)))?;
+        let plan = Self::make(connection, id, |name, _| selection.takes(&TableName::new(SCHEMA, name)))?;
         let tables: Vec<TableName> =
             plan.reader.known.iter().map(|name| TableName::new(SCHEMA, name)).collect();
         check_not_a_slip(selection, &tables, plan.leaving.first())?;
         Ok(plan)
+    }
+
+    /// Takes in new tables only. The parameter file may have been edited since the extract read it,
+    /// and that must not change what is captured.
+    pub fn for_new_tables(connection: &Connection, id: &str, selection: &Selection) -> Result<Self> {
+        Self::make(connection, id, |name, before| match before.known.contains(name) {
+            true => before.wanted.contains(name),
+            false => selection.takes(&TableName::new(SCHEMA, name)),
+        })
     }
 
     pub fn is_empty(&self) -> bool {
