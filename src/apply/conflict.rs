@@ -107,8 +107,8 @@ fn pairs<'a>(values: impl Iterator<Item = (&'a str, Value<'a>, crate::lcr::Kind)
 
 pub fn shared_truncation(route: &Route) -> anyhow::Error {
     let message = format!(
-        "the source truncated {}, but the target's {} also holds the rows of other tables. Delete that table's rows \
-         there, and put IGNORETRUNCATES before the MAP",
+        "the source truncated {}, but the MAP statements can send other tables to {} as well. If none goes there, narrow \
+         them to say so; otherwise delete this table's rows on the target, and put IGNORETRUNCATES before its MAP",
         route.source.name, route.table.name
     );
     Fault::error(FaultKind::Refused, message)

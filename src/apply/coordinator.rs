@@ -217,7 +217,9 @@ impl<'a> Coordinator<'a> {
             if is_ignored {
                 continue;
             }
-            if change.op == Op::Truncate && self.routes.is_shared(&route.source.name, &route.table.name) {
+            if change.op == Op::Truncate
+                && self.routes.selection.may_send_others_to(&route.table.name, &route.source.name)
+            {
                 return Err(conflict::shared_truncation(route));
             }
             self.batch.push(route, change)?;

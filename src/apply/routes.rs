@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use crate::engine::{Fault, FaultKind, Target, TargetTable};
 use crate::home::log;
-use crate::lcr::{Op, Table, TableName};
+use crate::lcr::{Op, Table};
 use crate::metrics::Flow;
 use crate::params::Rule;
 use crate::rules::{Mapping, Selection, TargetName};
@@ -31,8 +31,7 @@ pub struct Routes {
     by_table: HashMap<u64, Range<usize>>,
     /// The target is the source's own database.
     pub is_source: bool,
-    /// The first source that was seen for each target table, or `None` once there were two.
-    feeders: HashMap<TableName, Option<TableName>>,
+    has_mapped_any: bool,
     /// What the report has already said.
     reported: foldhash::HashSet<String>,
 }
@@ -50,12 +49,6 @@ impl Routes {
         }
     }
 
-    /// Whether the rows of other source tables may be in `target` too.
-    pub fn is_shared(&self, source: &TableName, target: &TableName) -> bool {
-        self.selection.sends_others_to(target, source)
-            || self.feeders.get(target).is_some_and(|first| first.as_ref() != Some(source))
-    }
-
     /// A table that the source has made anew must not meet the rows of its predecessor.
     pub fn check_empty(&self, source: &Table, target: &mut dyn Target) -> Result<()> {
         let keeps_history =
@@ -65,7 +58,7 @@ impl Routes {
                 Err(error) if Fault::kind_of(&error) == Some(FaultKind::Absent) => continue,
                 table => table?,
             };
-            if !self.is_shared(&source.name, &table.name)
+            if !self.selection.may_send_others_to(&table.name, &source.name)
                 && target.has_rows(&table, source.partition.as_ref())?
             {
                 let (new, old) = source
@@ -74,8 +67,8 @@ impl Routes {
                     .map_or((&source.name, &table.name), |partition| (partition, partition));
                 let message = format!(
                     "{new} was created, restored, renamed or attached on the source, and all its rows follow, but the \
-                     target's {old} already holds rows. Empty it and START the replicat; to keep them, put IGNORETRUNCATES \
-                     before the MAP"
+                     target's {old} already holds rows. Empty it and START the replicat. Only if they are other rows than the \
+                     source's, and are to stay, give the table a MAP of its own under IGNORETRUNCATES"
                 );
                 return Err(Fault::error(FaultKind::Refused, message));
             }
@@ -97,8 +90,7 @@ impl Routes {
                 "{} is mapped onto itself, which would repeat its changes for ever. Correct TARGETDB or the MAP",
                 source.name
             );
-            let feeder = self.feeders.entry(table.name.clone()).or_insert_with(|| Some(source.name.clone()));
-            feeder.take_if(|first| *first != source.name);
+            self.has_mapped_any = true;
             // A table that two rules send to one target is applied once, by the more specific rule.
             if !routes.iter().any(|route| route.table.handle == table.handle) {
                 routes.push(route(self.all.len() + routes.len(), source, table, rule)?);
@@ -109,7 +101,7 @@ impl Routes {
             routes.is_empty().then(|| format!("No MAP takes {}; its changes are passed over.", source.name)),
         );
         // Until some table has been mapped, the likelier cause is a slip in the MAP.
-        let code = if self.feeders.is_empty() { log::ATTENTION } else { log::NOTICE };
+        let code = if self.has_mapped_any { log::NOTICE } else { log::ATTENTION };
         lines
             .into_iter()
             .filter(|line| self.reported.insert(line.clone()))

@@ -64,19 +64,21 @@ impl Selection {
         !self.rules_for(name).is_empty()
     }
 
-    /// Whether some rule names `target` outright, and takes other tables than `source` there.
-    pub fn sends_others_to(&self, target: &TableName, source: &TableName) -> bool {
-        self.rules.iter().any(|(pattern, rule)| {
-            let is_named = |name: &NamePattern| {
-                !name.table.is_wild() && Pattern::new(name, &target.schema).matches(target)
-            };
-            let keeps_schema = |name: &NamePattern| name.schema.as_ref().is_some_and(Wildcard::is_wild);
-            let is_sent_here = |name: &NamePattern| {
-                is_named(name) && (!keeps_schema(name) || pattern.schema.matches(&source.schema))
-            };
-            rule.target.as_ref().is_some_and(is_sent_here)
-                && (pattern.table.is_wild() || !pattern.matches(source))
-        })
+    /// Whether the rules could send another table to `target`, where they send `source`.
+    pub fn may_send_others_to(&self, target: &TableName, source: &TableName) -> bool {
+        // For one part of the name: `None` if the rule cannot lead there, or else whether it can
+        // from a name other than the source's.
+        let part = |from: &Wildcard, to: Option<&Wildcard>, source: &str, target: &str| match to {
+            Some(to) if !to.fill(source).matches(target) => None,
+            Some(to) if to.is_wild() => from.matches(source).then_some(false),
+            _ => Some(from.is_wild() || !from.matches(source)),
+        };
+        let leads_from_another = |(from, rule): &(Pattern, Rule)| {
+            let to = rule.target.as_ref()?;
+            let schema = part(&from.schema, to.schema.as_ref(), &source.schema, &target.schema)?;
+            Some(part(&from.table, Some(&to.table), &source.table, &target.table)? || schema)
+        };
+        self.rules.iter().any(|rule| leads_from_another(rule) == Some(true))
     }
 
     /// The names in rules that match none of `tables`.

@@ -433,13 +433,15 @@ with_server! {
     }
 
     fn a_truncate_does_not_take_the_rows_of_other_sources() {
-        let schemas = ["CREATE TABLE x1 (n integer); CREATE TABLE x2 (n integer)", "CREATE TABLE merged (n integer)"];
-        let pipeline = Pipeline::planned(Postgres, Sqlite, schemas, &Plan { replicat: "MAP x*, TARGET merged;", ..Plan::default() });
-        pipeline.apply(&["INSERT INTO x2 VALUES (2)", "CREATE TABLE x3 (n integer)"]);
-        pipeline.ok("STOP rep1\nSTART rep1");
-        pipeline.source.run("TRUNCATE x1");
-        assert_has(&pipeline.abend_of("rep1"), &["also holds the rows of other tables"]);
-        assert_eq!(pipeline.target.table("merged"), ["2"]);
+        let schemas = ["CREATE TABLE t (n integer); CREATE SCHEMA b; CREATE TABLE b.t (n integer PRIMARY KEY)", "CREATE TABLE t (n integer)"];
+        for maps in ["MAP *.t, TARGET t;", "MAP *.*, TARGET main.*;", "MAP public.*, TARGET *;\nMAP b.*, TARGET *;", "MAP t*, TARGET t;\nMAP b.t, TARGET t;"] {
+            let pipeline = Pipeline::planned(Postgres, Sqlite, schemas, &Plan { extract: "TABLE public.*;\nTABLE b.*;", replicat: maps, ..Plan::default() });
+            pipeline.apply(&["INSERT INTO b.t VALUES (2)"]);
+            pipeline.ok("STOP rep1\nSTART rep1");
+            pipeline.source.run_each(&["CREATE TABLE t3 (n integer)", "TRUNCATE t"]);
+            assert_has(&pipeline.abend_of("rep1"), &["can send other tables to main.t"]);
+            assert_eq!(pipeline.target.table("t"), ["2"]);
+        }
     }
 
     fn stop_does_not_wait_for_a_lock_on_the_target() {

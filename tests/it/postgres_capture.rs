@@ -116,6 +116,21 @@ with_server! {
         assert_eq!(pipeline.target.table("ev"), [""; 0]);
     }
 
+    fn a_detached_partition_is_at_once_a_table_of_its_own() {
+        let pipeline = Pipeline::planned(Postgres, Sqlite, [EVENTS, "CREATE TABLE ev (id int, k int); CREATE TABLE ev1 (id int, k int)"], &Plan::default());
+        pipeline.apply(&["ALTER TABLE ev DETACH PARTITION ev1; INSERT INTO ev1 VALUES (1, 1)"]);
+        pipeline.assert_equal(&["ev", "ev1"]);
+    }
+
+    fn a_database_that_refuses_connections_for_a_while_is_waited_for() {
+        let pipeline = on_server("");
+        let admin = Db::Postgres(pipeline.source.server().clone(), "postgres".into());
+        admin.run_each(&["ALTER DATABASE shop ALLOW_CONNECTIONS false", "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'shop'"]);
+        eventually("the extract backs off", || pipeline.group("ext1")["waiting"]["attempts"].as_u64() > Some(2));
+        admin.run("ALTER DATABASE shop ALLOW_CONNECTIONS true");
+        pipeline.apply(&["INSERT INTO t VALUES (1)"]);
+    }
+
     fn set_up_never_makes_the_application_s_statements_fail() {
         let (source, home) = (Db::new(Postgres), Home::new());
         source.run("CREATE TABLE nokey (a int); CREATE TABLE d (id int PRIMARY KEY DEFERRABLE); CREATE TABLE keyed (id int PRIMARY KEY)");

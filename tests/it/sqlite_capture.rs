@@ -78,6 +78,17 @@ fn replace_is_followed_when_an_application_trigger_changes_the_same_table_first(
 }
 
 #[test]
+fn replace_is_followed_when_application_triggers_upsert_much_elsewhere() {
+    let pipeline = pipeline(
+        "CREATE TABLE post (id INTEGER PRIMARY KEY, v); INSERT INTO post VALUES (2, 'a'); CREATE TABLE hits (id INTEGER PRIMARY KEY, n);
+         WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50) INSERT INTO hits SELECT i, 0 FROM n;
+         CREATE TRIGGER count BEFORE INSERT ON post BEGIN INSERT INTO hits SELECT id, 0 FROM hits WHERE true ON CONFLICT DO UPDATE SET n = n + 1; END",
+    );
+    pipeline.apply(&["REPLACE INTO post VALUES (2, 'b')"]);
+    pipeline.assert_equal(&["post", "hits"]);
+}
+
+#[test]
 fn triggers_never_scan_the_application_s_table() {
     let pipeline = pipeline(
         "CREATE TABLE a (id INTEGER PRIMARY KEY, u UNIQUE, c COLLATE NOCASE UNIQUE);

@@ -12,6 +12,8 @@ use super::transport::Transport;
 use crate::engine::{Database, Fault, FaultKind, quote};
 
 const OLDEST_VERSION: u32 = 140_000;
+/// At login, this means that the database does not allow connections for now.
+const NOT_ACCEPTING: &str = "55000";
 const INVALID_PASSWORD: &str = "28P01";
 
 /// Settings that change the text of values. A database or role may have other defaults, so every
@@ -77,6 +79,9 @@ pub fn open(database: &Database, mode: Mode) -> Result<(Connection, Greeting)> {
     match opened {
         Err(error) if mode == Mode::Replication && Fault::has_code(&error, INSUFFICIENT_PRIVILEGE) => {
             bail!("{error}. As a superuser, run: ALTER ROLE {} REPLICATION;", quote(&config.user))
+        }
+        Err(error) if Fault::has_code(&error, NOT_ACCEPTING) => {
+            Err(Fault::error(FaultKind::Disconnected, format!("cannot connect to {config}: {error}")))
         }
         opened => opened.with_context(|| format!("cannot connect to {config}")),
     }

@@ -179,7 +179,9 @@ BEGIN
         INTO touched, target FROM pg_event_trigger_dropped_objects()
         WHERE classid = 'pg_class'::regclass AND NOT is_temporary;
     ELSE
-        SELECT array_agg(coalesce(tree.relid::oid, objid)), max(objid) INTO touched, target
+        -- A partition that was just detached is in no tree, so after such a statement all are looked at.
+        SELECT CASE WHEN tg_tag <> 'ALTER TABLE' OR bool_and(tree.isleaf) IS NOT false THEN array_agg(coalesce(tree.relid::oid, objid)) END,
+            max(objid) INTO touched, target
         FROM pg_event_trigger_ddl_commands() LEFT JOIN LATERAL pg_partition_tree(objid) tree ON true
         WHERE classid = 'pg_class'::regclass AND schema_name <> 'pg_temp';
     END IF;

@@ -21,7 +21,7 @@ pub const ANCHOR: &str = "A";
 /// The columns of the change table before its values: id, tab, op and at.
 pub const FIRST_VALUE: usize = 4;
 pub const COUNT: usize = 5;
-/// Enough for nested statements, and few enough that a long INSERT OR IGNORE stays fast.
+/// For each table: enough for nested statements, and few enough that a long INSERT OR IGNORE stays fast.
 const KEPT_CANDIDATES: usize = 16;
 pub const NOW: &str = "julianday('now')";
 
@@ -236,7 +236,8 @@ impl Triggers<'_> {
         );
         // The time stands still within a statement.
         format!(
-            "DELETE FROM redotrail_candidates WHERE at <> {NOW} OR rowid <= (SELECT max(rowid) FROM redotrail_candidates) - {KEPT_CANDIDATES}; {notes}"
+            "DELETE FROM redotrail_candidates WHERE at <> {NOW} OR tab = {tab} AND rowid <= (SELECT rowid FROM \
+             redotrail_candidates WHERE tab = {tab} ORDER BY rowid DESC LIMIT 1 OFFSET {KEPT_CANDIDATES}); {notes}"
         )
     }
 

@@ -42,6 +42,13 @@ const TABLES: [(&str, &str); 5] = [
 pub struct Logged {
     pub definition: Definition,
     pub key_only: bool,
+    unique_indexes: usize,
+}
+
+impl Logged {
+    fn of(layout: &Layout, key_only: bool) -> Self {
+        Self { definition: layout.definition(), key_only, unique_indexes: layout.unique.len() }
+    }
 }
 
 pub struct Watched {
@@ -143,7 +150,7 @@ fn is_current(connection: &Connection, watched: &Watched, key_only: bool) -> Res
     let sql = "SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ?1 COLLATE NOCASE ORDER BY rowid DESC LIMIT 1";
     let newest = rows(connection, sql, [&watched.name], |row| row.get::<_, String>(0))?;
     Ok(newest.iter().all(|name| name.starts_with("redotrail_"))
-        && watched.logged == Logged { definition: layout.definition(), key_only }
+        && watched.logged == Logged::of(&layout, key_only)
         && watched.triggers == Triggers { layout: &layout, tab: watched.tab, key_only }.statements())
 }
 
@@ -187,7 +194,7 @@ fn renew(connection: &Connection, layout: &Layout, before: Option<&Watched>, key
             connection.execute_batch(&format!("ALTER TABLE {table} ADD v{number}")).or_fault()
         })?;
     }
-    let logged = serde_json::to_string(&Logged { definition: layout.definition(), key_only })?;
+    let logged = serde_json::to_string(&Logged::of(layout, key_only))?;
     connection.execute("INSERT INTO redotrail_tables (logged) VALUES (?1)", [logged]).or_fault()?;
     let triggers = Triggers { layout, tab: connection.last_insert_rowid(), key_only };
     before.map_or(Ok(()), |before| drop_triggers(connection, before))?;
@@ -257,10 +264,13 @@ impl Plan {
                 {
                     continue;
                 }
-                Some(watched) if watched.has_triggers() => notices.push(format!(
-                    "The schema of {name} changed, and its triggers were renewed. If rows were written in between, a \
-                     REPLACE on a new unique index went unseen: compare the table with the target's."
-                )),
+                Some(watched) if watched.has_triggers() => {
+                    let has_new_index =
+                        Layout::read(connection, name)?.unique.len() > watched.logged.unique_indexes;
+                    notices.extend(has_new_index.then(|| {
+                        format!("{name} has a new unique index. If REPLACE removed rows for it before now, that went unseen: compare the table with the target's.")
+                    }));
+                }
                 Some(_) if before.wanted.contains(name) => {
                     let message = format!(
                         "the triggers on {name} are gone, as happens when a table is rebuilt, so its changes were not \
