@@ -16,6 +16,8 @@ mod replicat;
 
 mod job;
 
+mod load;
+
 mod apply;
 
 mod engine;

@@ -13,7 +13,7 @@ use super::checkpoint::{Applied, Continuity, LastChange};
 use super::netted::Netting;
 use super::routes::Routes;
 use super::{careful, conflict, sets};
-use crate::engine::{Fault, FaultKind, Target};
+use crate::engine::{Fault, FaultKind, Loads, Note, Target};
 use crate::home::log;
 use crate::home::registry::Replicat;
 use crate::lcr::{Change, Lcr, Op, Position, Time, Transaction};
@@ -74,9 +74,9 @@ pub struct Coordinator<'a> {
 }
 
 impl<'a> Coordinator<'a> {
-    pub fn new(target: Box<dyn Target>, options: Options<'a>, resume: Applied) -> Self {
+    pub fn new(target: Box<dyn Target>, options: Options<'a>, resume: Applied, loads: Loads) -> Self {
         let mut routes = Routes::default();
-        routes.is_source = options.is_source;
+        (routes.is_source, routes.loads) = (options.is_source, loads);
         Self {
             target,
             options,
@@ -205,13 +205,19 @@ impl<'a> Coordinator<'a> {
             return Ok(());
         }
         self.last_change = Some(LastChange::of(change));
+        if self.routes.is_loaded(change, &mut *self.target)? {
+            return Ok(());
+        }
         if change.op == Op::Create {
             self.commit_whole()?;
             self.send_part()?;
-            return self.routes.check_empty(change.table, &mut *self.target);
+            return self.routes.check_empty(change, &mut *self.target);
         }
         for number in self.routes.of(change.table, &mut *self.target)? {
             let route = &self.routes.all[number];
+            if Some(change.position) <= route.loaded_at {
+                continue;
+            }
             let is_ignored = route.ignored.contains(&change.op);
             self.tally.count(number, change.op, is_ignored);
             if is_ignored {
@@ -321,11 +327,8 @@ impl<'a> Coordinator<'a> {
     }
 
     fn store(&mut self, applied: Applied, durable: bool) -> Result<()> {
-        if self.target.commit(
-            &applied.mark.position.to_string(),
-            &serde_json::to_string(&applied)?,
-            durable,
-        )? {
+        let (position, state) = (&applied.mark.position.to_string(), &serde_json::to_string(&applied)?);
+        if self.target.commit(Note::Checkpoint { position, state }, durable)? {
             self.durable = applied;
             self.made_durable = Instant::now();
         }

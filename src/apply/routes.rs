@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
 
-use crate::engine::{Fault, FaultKind, Target, TargetTable};
+use crate::engine::{Fault, FaultKind, Loads, Target, TargetTable};
 use crate::home::log;
-use crate::lcr::{Op, Table};
+use crate::lcr::{Change, Op, Position, Table, TableName};
 use crate::metrics::Flow;
 use crate::params::Rule;
 use crate::rules::{Mapping, Selection, TargetName};
@@ -21,6 +21,8 @@ pub struct Route {
     pub mapping: Mapping,
     pub ignored: Vec<Op>,
     pub flow: Flow,
+    /// The target table was loaded with the changes up to here.
+    pub loaded_at: Option<Position>,
 }
 
 #[derive(Default)]
@@ -31,6 +33,9 @@ pub struct Routes {
     by_table: HashMap<u64, Range<usize>>,
     /// The target is the source's own database.
     pub is_source: bool,
+    pub loads: Loads,
+    /// For each source table's id, the least `loaded_at` of its targets.
+    loaded_until: HashMap<u64, Option<Position>>,
     has_mapped_any: bool,
     /// What the report has already said.
     reported: foldhash::HashSet<String>,
@@ -50,7 +55,8 @@ impl Routes {
     }
 
     /// A table that the source has made anew must not meet the rows of its predecessor.
-    pub fn check_empty(&self, source: &Table, target: &mut dyn Target) -> Result<()> {
+    pub fn check_empty(&self, created: &Change<'_>, target: &mut dyn Target) -> Result<()> {
+        let source = created.table;
         let keeps_history =
             |rule: &&Rule| rule.ignored.iter().any(|op| matches!(op, Op::Delete | Op::Truncate));
         for rule in self.selection.rules_for(&source.name).into_iter().filter(|rule| !keeps_history(rule)) {
@@ -58,7 +64,8 @@ impl Routes {
                 Err(error) if Fault::kind_of(&error) == Some(FaultKind::Absent) => continue,
                 table => table?,
             };
-            if !self.selection.may_send_others_to(&table.name, &source.name)
+            if self.loaded_at(&table.name) < Some(created.position)
+                && !self.selection.may_send_others_to(&table.name, &source.name)
                 && target.has_rows(&table, source.partition.as_ref())?
             {
                 let (new, old) = source
@@ -76,7 +83,34 @@ impl Routes {
         Ok(())
     }
 
+    fn loaded_at(&self, target: &TableName) -> Option<Position> {
+        self.loads.get(&target.to_string()).copied().flatten()
+    }
+
+    /// Whether a load has brought this change to every table that it goes to. Asked before its
+    /// columns are mapped, since they may be ones that the target has no more.
+    #[inline]
+    pub fn is_loaded(&mut self, change: &Change<'_>, target: &mut dyn Target) -> Result<bool> {
+        if self.loads.is_empty() {
+            return Ok(false);
+        }
+        if let Some(until) = self.loaded_until.get(&change.table.id()) {
+            return Ok(Some(change.position) <= *until);
+        }
+        let mut positions = Vec::new();
+        for rule in self.selection.rules_for(&change.table.name) {
+            positions.push(match target.table(&TargetName::of(rule, &change.table.name)) {
+                Err(error) if Fault::is_transient(&error) => return Err(error),
+                table => table.ok().and_then(|table| self.loaded_at(&table.name)),
+            });
+        }
+        let until = positions.into_iter().min().flatten();
+        self.loaded_until.insert(change.table.id(), until);
+        Ok(Some(change.position) <= until)
+    }
+
     pub fn forget(&mut self) {
+        self.loaded_until.clear();
         self.all.clear();
         self.by_table.clear();
     }
@@ -93,7 +127,9 @@ impl Routes {
             self.has_mapped_any = true;
             // A table that two rules send to one target is applied once, by the more specific rule.
             if !routes.iter().any(|route| route.table.handle == table.handle) {
-                routes.push(route(self.all.len() + routes.len(), source, table, rule)?);
+                let loaded_at = self.loaded_at(&table.name);
+                routes
+                    .push(Route { loaded_at, ..route(self.all.len() + routes.len(), source, table, rule)? });
             }
         }
         let mut lines: Vec<String> = routes.iter().map(describe).collect();
@@ -126,7 +162,15 @@ fn route(number: usize, source: &Arc<Table>, mut table: Arc<TargetTable>, rule: 
         table = Arc::new(TargetTable { key, key_is_unique: false, ..TargetTable::clone(&table) });
     }
     let flow = Flow { trail: None, source: source.name.clone(), target: table.name.clone() };
-    Ok(Route { number, source: source.clone(), table, mapping, ignored: rule.ignored.clone(), flow })
+    Ok(Route {
+        number,
+        source: source.clone(),
+        table,
+        mapping,
+        ignored: rule.ignored.clone(),
+        flow,
+        loaded_at: None,
+    })
 }
 
 fn describe(route: &Route) -> String {

@@ -3,6 +3,7 @@
 
 mod fault;
 mod postgres;
+mod snapshot;
 mod source;
 mod sqlite;
 mod target;
@@ -13,11 +14,13 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, anyhow};
 
 pub use fault::{Fault, FaultKind};
+pub use snapshot::{Part, Snapshot, SnapshotReader};
 pub use source::{Capture, CaptureSpec, Catalog, CheckpointRow, Logging, Sink, TableInfo, gaps};
-pub use target::{Action, Claim, Claimed, Images, Step, Target, TargetTable};
+pub use target::{Action, Claim, Claimed, Images, LoadKey, Loads, Note, Step, Target, TargetTable};
 
 use crate::home::Home;
 use crate::home::address::Address;
+use crate::home::registry::Registration;
 
 /// The first serves addresses that have no scheme.
 const ENGINES: [&dyn Engine; 2] = [&postgres::Postgres, &sqlite::Sqlite];
@@ -26,6 +29,7 @@ trait Engine: Sync {
     fn scheme(&self) -> &'static str;
     fn catalog(&self, database: &Database) -> Result<Box<dyn Catalog>>;
     fn capture(&self, database: &Database, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>>;
+    fn snapshot(&self, database: &Database, capture: &Registration, readers: usize) -> Result<Snapshot>;
     fn target(&self, database: &Database, fire_triggers: bool) -> Result<Box<dyn Target>>;
 }
 
@@ -56,7 +60,7 @@ impl Database {
     }
 
     /// Whether `other` is spelled so that it must be this database.
-    pub fn is_at(&self, other: &Address) -> bool {
+    pub fn is_same_as(&self, other: &Self) -> bool {
         let place = |address: &Address| {
             let named = |part: &Option<String>, variable| part.clone().or(address.variable(variable));
             let port = address.port.map(|port| port.to_string());
@@ -70,7 +74,7 @@ impl Database {
                 database,
             )
         };
-        place(&self.address) == place(other)
+        place(&self.address) == place(&other.address)
     }
 
     pub fn catalog(&self) -> Result<Box<dyn Catalog>> {
@@ -79,6 +83,11 @@ impl Database {
 
     pub fn capture(&self, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>> {
         self.engine.capture(self, spec)
+    }
+
+    /// The engine may give fewer readers than are asked for.
+    pub fn snapshot(&self, capture: &Registration, readers: usize) -> Result<Snapshot> {
+        self.engine.snapshot(self, capture, readers)
     }
 
     pub fn target(&self, fire_triggers: bool) -> Result<Box<dyn Target>> {

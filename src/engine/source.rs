@@ -11,8 +11,8 @@ use crate::rules::Selection;
 use crate::trail::Safe;
 
 /// What the operator can do once a source's history no longer joins up with the trail.
-pub(super) const START_AFRESH: &str = "The changes in between cannot be captured. With writes paused, run ALTER \
-    EXTRACT name, BEGIN NOW and copy the tables to the target again (see \"Starting afresh\" in the manual)";
+pub(super) const START_AFRESH: &str = "The changes in between cannot be captured. Run ALTER EXTRACT name, BEGIN NOW \
+    and load the target again (see \"Starting afresh\" in the manual)";
 
 /// Which old values a table's updates and deletes carry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,12 +1,13 @@
 //! What an engine offers as a target.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
 use super::{Fault, FaultKind};
-use crate::lcr::{Kind, Row, TableName, Value};
+use crate::lcr::{Kind, Position, Row, TableName, Value};
 use crate::rules::{Accepts, Slot, TargetName};
 
 #[derive(Debug, Clone)]
@@ -161,6 +162,40 @@ pub struct Claimed {
     pub state: Option<String>,
 }
 
+/// Whose loads are meant. Repositioning a replicat voids them, as it does its checkpoint.
+#[derive(Clone, Copy)]
+pub struct LoadKey<'a> {
+    pub group: &'a str,
+    pub generation: u32,
+}
+
+/// By the text of each target table's name: the position that it was loaded at, or `None` if its
+/// load is unfinished.
+pub type Loads = BTreeMap<String, Option<Position>>;
+
+pub(super) fn parse_loads(rows: impl Iterator<Item = (String, Option<String>)>) -> Result<Loads> {
+    rows.map(|(table, position)| {
+        Ok((table, position.map(|text| text.parse()).transpose().map_err(anyhow::Error::msg)?))
+    })
+    .collect()
+}
+
+/// What a transaction records in the target beside its rows.
+#[derive(Clone, Copy)]
+pub enum Note<'a> {
+    /// The commit fails unless this session still owns the checkpoint that it claimed.
+    Checkpoint {
+        position: &'a str,
+        state: &'a str,
+    },
+    Load {
+        key: LoadKey<'a>,
+        tables: &'a [&'a TableName],
+        position: Option<Position>,
+    },
+    Nothing,
+}
+
 /// A session that applies changes. A transaction opens with the first write after a commit or
 /// rollback. After an error of kind `Duplicate`, `NoMatch` or `Refused`, roll back before going on,
 /// except after a `NoMatch` from `settle`, which leaves the transaction usable.
@@ -182,10 +217,15 @@ pub trait Target {
     fn fetch(&mut self, table: &TargetTable, like: Row<'_>) -> Result<Option<Vec<u8>>>;
     /// Deletes the row that has all the values of `old` and returns it, with every stored column.
     fn take(&mut self, table: &TargetTable, old: Row<'_>) -> Result<Option<Vec<u8>>>;
-    /// Commits together with the checkpoint, if this session still owns it. Returns whether the
-    /// commit is durable, as it always is when `durable` is asked for. Fails as `Stale` if a table
-    /// that was written has changed since `table` described it: its values may have been cast wrongly.
-    fn commit(&mut self, position: &str, state: &str, durable: bool) -> Result<bool>;
+    /// Returns whether the commit is durable, as it always is when `durable` is asked for. Fails as
+    /// `Stale` if a table that was written has changed since `table` described it: its values may
+    /// have been cast wrongly.
+    fn commit(&mut self, note: Note<'_>, durable: bool) -> Result<bool>;
+    fn loads(&mut self, key: LoadKey<'_>) -> Result<Loads>;
+    /// Lets the target's planner learn what a load has put in a table. Only between transactions.
+    fn analyze(&mut self, table: &TargetTable) -> Result<()>;
+    /// How many sessions can write at once.
+    fn most_writers(&self) -> usize;
     fn rollback(&mut self) -> Result<()>;
     /// Fails if the database can no longer be reached. Only between transactions.
     fn probe(&mut self) -> Result<()>;

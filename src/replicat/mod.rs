@@ -3,10 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::apply::{Applied, Coordinator, Next, Options};
-use crate::engine::{Claim, Target};
+use crate::engine::{Claim, Database, LoadKey, Target};
 use crate::home::checkpoint::Progress;
 use crate::home::registry::{Registry, Replicat};
 use crate::home::{Home, log, process, random_id};
@@ -92,7 +92,9 @@ fn targets_its_source(job: &Job<'_>, replicat: &Replicat) -> bool {
             .resolve(job.home)
             .ok()
     };
-    source().is_some_and(|source| job.database.is_at(&source))
+    source()
+        .and_then(|address| Database::new(job.home, address).ok())
+        .is_some_and(|source| job.database.is_same_as(&source))
 }
 
 impl<'a> Session<'a> {
@@ -102,6 +104,10 @@ impl<'a> Session<'a> {
         // A power cut may have moved the file's blocks, so only the file is taken from the hint.
         resume.location = Location { rba: 0, ..resume.location }.max(replicat.start);
         let skip_before = resume.last_change.map_or(resume.mark.position, |last| last.position);
+        let loads = target.loads(LoadKey { group: &replicat.key, generation: replicat.generation })?;
+        if let Some((table, _)) = loads.iter().find(|(_, position)| position.is_none()) {
+            bail!("the load of {table} is unfinished. Run: LOAD REPLICAT {}", job.group.name);
+        }
         let trail = job.home.trail(&replicat.trail);
         resume.check_trail(&trail)?;
         let reader = Reader::open(&trail, resume.location, skip_before)?;
@@ -113,6 +119,7 @@ impl<'a> Session<'a> {
                 is_source: targets_its_source(job, replicat),
             },
             resume,
+            loads,
         );
         Ok(Self {
             job,

@@ -2,6 +2,7 @@
 
 pub mod demo;
 pub mod extracts;
+pub mod loading;
 pub mod replicats;
 pub mod wait;
 

@@ -140,10 +140,9 @@ pub fn delete(
 ) -> Result<Vec<String>> {
     let program = group.program();
     let _lock = lock_stopped(home, &program)?;
-    let has_run = Checkpoint::load(home, &program).map_or(true, |checkpoint| checkpoint.started.is_some())
-        || replicat.generation > 0;
+    let may_have_run = Checkpoint::path(home, &program).exists() || group.parameter_file(home).exists();
     forget(home, group)?;
-    if !has_run {
+    if !may_have_run {
         return Ok(Vec::new());
     }
     let removed = reach_somehow(home, &program, group.params.as_deref(), login)

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Call, Reply, Shell, credentials, database, define, files, help, info, operate, send};
+use super::{Call, Reply, Shell, credentials, database, define, files, help, info, load, operate, send};
 use crate::params::LOGIN_OPTIONS;
 use crate::params::syntax::{BARE, Opt, Syntax, Takes, flag, opt, refused};
 
@@ -99,7 +99,7 @@ const NEW_EXTRACT: &[Opt] = &[
         "EXTTRAILSOURCE",
         "trails stay in their home; give the replicat the remote database as its TARGETDB",
     ),
-    refused("SOURCEISTABLE", "copy existing rows with the database's own tools"),
+    refused("SOURCEISTABLE", "use LOAD REPLICAT"),
 ];
 const MOVE_EXTRACT: &[Opt] = &[
     flag("TRANLOG", "May stand before BEGIN."),
@@ -161,6 +161,11 @@ const START_POINTS: &[Opt] =
     &[refused("ATCSN", NO_REPLAY), refused("AFTERCSN", NO_REPLAY), refused("SKIPTRANSACTION", NO_REPLAY)];
 const WAIT_LIMIT: &[Opt] =
     &[opt("TIMEOUT", Takes::Number(0, 10_000_000), "Fail after this many seconds; no limit by default.")];
+const LOADING: &[Opt] = &[
+    opt("TABLE", Takes::Table, "Only these source tables."),
+    opt("PARALLEL", Takes::Number(1, 64), "Connections to each side; 4 by default, and 1 with SQLite."),
+    flag("REPLACE", "Delete the rows that the target's tables hold."),
+];
 const DELETING: &[Opt] = &[flag("FORCE", "Delete an extract even if its source cannot be reached.")];
 
 /// In the order, and under the headings, of HELP and the manual.
@@ -222,6 +227,8 @@ pub static FAMILIES: &[(&str, &[Command])] = &[
         changes("KILL", GROUP, operate::kill, "Ends groups at once, losing nothing. AUTORESTART leaves them down.").on_groups(),
         looks("WAIT", GROUP.with(&[WAIT_LIMIT]), operate::wait,
             "Waits until replicats have applied all that was committed before. It fails at once if a group that it needs is down for good.").on_groups(),
+        changes("LOAD REPLICAT", GROUP.with(&[LOADING]), load::load,
+            "Copies the source's existing rows to a replicat's tables, under live writes. A running replicat pauses meanwhile. After an interruption, run it again."),
         changes("SEND", GROUP.with(&[REQUESTS]), send::send, "Sends a request to running groups.").on_groups(),
     ]),
     ("Watching", &[

@@ -11,6 +11,7 @@ mod files;
 mod help;
 mod info;
 mod input;
+mod load;
 pub mod manual;
 mod operate;
 mod reply;

@@ -52,23 +52,24 @@ pub fn refresh_manager(shell: &mut Shell, _: &Call) -> Result<Reply> {
     Ok(Reply::of("Sending REFRESH request to MANAGER ...\nRequest processed."))
 }
 
+pub fn start_group(home: &Home, reply: &mut Reply, group: &Group) -> Result<()> {
+    let program = group.program();
+    if process::running(home, &program)?.is_some() {
+        reply.line(format!("{program} is already running."));
+        return Ok(());
+    }
+    reply.line("Sending START request to MANAGER ...");
+    manager::ask::<()>(home, &ManagerRequest::Start(group.name.clone()))
+        .with_context(|| format!("{program} did not start"))?;
+    reply.line(format!("{program} starting"));
+    reply.notices(
+        control::ask(home, &program, &GroupRequest::Warnings, Duration::from_secs(1)).unwrap_or_default(),
+    );
+    Ok(())
+}
+
 pub fn start(shell: &mut Shell, call: &Call) -> Result<Reply> {
-    Reply::for_groups(&shell.home, call, |reply, group| {
-        let program = group.program();
-        if process::running(&shell.home, &program)?.is_some() {
-            reply.line(format!("{program} is already running."));
-            return Ok(());
-        }
-        reply.line("Sending START request to MANAGER ...");
-        manager::ask::<()>(&shell.home, &ManagerRequest::Start(group.name.clone()))
-            .with_context(|| format!("{program} did not start"))?;
-        reply.line(format!("{program} starting"));
-        reply.notices(
-            control::ask(&shell.home, &program, &GroupRequest::Warnings, Duration::from_secs(1))
-                .unwrap_or_default(),
-        );
-        Ok(())
-    })
+    Reply::for_groups(&shell.home, call, |reply, group| start_group(&shell.home, reply, group))
 }
 
 /// Signals a group and waits for its end. Returns its process, if it had one.

@@ -12,10 +12,10 @@ use crate::support::*;
 const KILLS: u32 = 32;
 const MANAGER: &str =
     "AUTORESTART ER *, RETRIES 1000, WAITSECONDS 0\nPURGEOLDEXTRACTS dirdat/*, USECHECKPOINTS";
-const TABLES: [&str; 4] = ["pgbench_accounts", "pgbench_tellers", "pgbench_branches", "pgbench_history"];
+pub const TABLES: [&str; 4] = ["pgbench_accounts", "pgbench_tellers", "pgbench_branches", "pgbench_history"];
 
 /// pgbench's tables at scale 1, of which the history has no key.
-const BANK: &str = "
+pub const BANK: &str = "
     CREATE TABLE pgbench_branches (bid integer PRIMARY KEY, bbalance integer, filler text);
     CREATE TABLE pgbench_tellers (tid integer PRIMARY KEY, bid integer, tbalance integer, filler text);
     CREATE TABLE pgbench_accounts (aid integer PRIMARY KEY, bid integer, abalance integer, filler text);
@@ -28,7 +28,7 @@ const SUMS: &str = "SELECT (SELECT sum(abalance) FROM pgbench_accounts), (SELECT
                     (SELECT sum(bbalance) FROM pgbench_branches), (SELECT coalesce(sum(delta), 0) FROM pgbench_history)";
 
 /// TPC-B until told to stop: by pgbench itself where it can, and again after each server restart.
-fn write_load(source: &Db, is_done: &AtomicBool) {
+pub fn write_load(source: &Db, is_done: &AtomicBool) {
     let mut random = fastrand::Rng::with_seed(1);
     while !is_done.load(Relaxed) {
         if !source.is_sqlite() {
@@ -69,7 +69,7 @@ fn watch_sums(target: &Db, is_done: &AtomicBool, states: &AtomicU64) {
 }
 
 /// Ends the helper threads also when the test fails.
-struct Finish<'a>(&'a AtomicBool);
+pub struct Finish<'a>(pub &'a AtomicBool);
 
 impl Drop for Finish<'_> {
     fn drop(&mut self) {

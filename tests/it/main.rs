@@ -48,6 +48,7 @@ macro_rules! with_server {
 mod apply;
 mod crashes;
 mod layouts;
+mod load;
 mod manager;
 mod manual;
 mod postgres_access;

@@ -14,7 +14,7 @@ const TYPES: &[(&str, &[&str])] = &[
     ("numeric", &["NaN", "-Infinity", "1.00", "9e131071", "1e-16383"]),
     ("numeric(65, 30)", &["-99999999999999999999999999999999999.999999999999999999999999999999"]),
     ("money", &["-92233720368547758.08", "92233720368547758.07"]),
-    ("text", &["", " ", "\\N", "\\.", "a\tb\nc\rd\\", "NULL", "é🦀\u{1}\u{10ffff}"]),
+    ("text", &["", " ", "\\N", "\\.", "a\tb\nc\rd\\", "NULL", "é🦀\u{1}\u{8}\u{b}\u{c}\u{10ffff}"]),
     ("varchar(3)", &["a  ", ""]),
     ("char(3)", &["a", ""]),
     ("\"char\"", &["a", "", "\\"]),
@@ -158,6 +158,8 @@ with_server! {
         pipeline.apply(&[&fill("keyed", 8), "CREATE TABLE copied AS TABLE keyed"]);
         pipeline.assert_equal(&["keyed", "copied"]);
         assert!(!pipeline.read("dirrpt/REP1.rpt").contains("row by row"));
+        pipeline.ok("LOAD REPLICAT rep1, REPLACE");
+        pipeline.assert_equal(&["keyed", "copied"]);
     }
 
     fn an_enum_label_added_later_arrives() {

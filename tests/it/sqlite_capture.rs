@@ -220,7 +220,11 @@ fn a_rebuilt_table_stops_the_extract_until_it_has_triggers_again() {
     pipeline.run(&["START ext1"], "");
     assert_has(&pipeline.abend_of("ext1"), &["triggers on t are gone", "ADD TRANDATA"]);
     eventually("what was logged before is applied", || pipeline.target.table("t") == ["0|0"]);
-    pipeline.ok(&format!("DBLOGIN SOURCEDB {}\nADD TRANDATA t\nSTART ext1", pipeline.source.url()));
+    pipeline.source.run("INSERT INTO t VALUES ('unlogged', 0)");
+    pipeline.ok(&format!(
+        "DBLOGIN SOURCEDB {}\nADD TRANDATA t\nLOAD REPLICAT rep1, TABLE t, REPLACE\nSTART ext1",
+        pipeline.source.url()
+    ));
     pipeline.apply(&["INSERT INTO t VALUES (1, 2)"]);
     pipeline.assert_equal(&["t"]);
 }

@@ -83,9 +83,9 @@ fn starting_afresh_gets_past_damage_in_the_newest_file() {
     let path = pipeline.trail_files().pop().unwrap();
     fs::write(&path, &fs::read(&path).unwrap()[..1500]).unwrap();
     assert_has(&pipeline.fails("START ext1"), &["aa000000003 is damaged"]);
-    pipeline.ok("ALTER EXTRACT ext1, BEGIN NOW\nALTER REPLICAT rep1, BEGIN NOW\nSTART ER *");
+    pipeline.ok("ALTER EXTRACT ext1, BEGIN NOW\nALTER REPLICAT rep1, BEGIN NOW\nLOAD REPLICAT rep1, REPLACE\nSTART ER *");
     pipeline.apply(&["INSERT INTO t VALUES (5, NULL)"]);
-    assert_eq!(pipeline.target.table("t"), ["5|NULL"]);
+    pipeline.assert_equal(&["t"]);
 }
 
 /// A power cut can take from the trail what a replicat has already applied. Putting back a copy of

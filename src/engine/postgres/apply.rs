@@ -20,7 +20,10 @@ use super::login::{self, Greeting, Mode};
 use super::statements::{Builder, Verb};
 use super::{INSUFFICIENT_PRIVILEGE, USER_SCHEMA, checkpoint, whole_tables};
 use crate::engine::target::{FENCED, Shape, no_such_partition, no_such_table};
-use crate::engine::{Action, Claim, Claimed, Database, Fault, FaultKind, Images, Step, Target, TargetTable};
+use crate::engine::{
+    Action, Claim, Claimed, Database, Fault, FaultKind, Images, LoadKey, Loads, Note, Step, Target,
+    TargetTable,
+};
 use crate::lcr::{Row, TableName, Value};
 use crate::rules::TargetName;
 
@@ -419,7 +422,19 @@ impl Target for Applier {
         self.one_row(table, Verb::Take, old)
     }
 
-    fn commit(&mut self, position: &str, state: &str, durable: bool) -> Result<bool> {
+    fn loads(&mut self, key: LoadKey<'_>) -> Result<Loads> {
+        checkpoint::loads(&mut self.connection, key)
+    }
+
+    fn analyze(&mut self, table: &TargetTable) -> Result<()> {
+        self.connection.script(&format!("ANALYZE {}", self.tables[table.handle].name)).map(drop)
+    }
+
+    fn most_writers(&self) -> usize {
+        usize::MAX
+    }
+
+    fn commit(&mut self, note: Note<'_>, durable: bool) -> Result<bool> {
         self.begin()?;
         // Asked while our writes hold their locks, so the answer stays true.
         let written: Vec<&PgTable> =
@@ -427,12 +442,21 @@ impl Target for Applier {
         let names = serde_json::to_string(&written.iter().map(|table| &table.name).collect::<Vec<_>>())?;
         let versions = written.iter().map(|table| table.version).sum::<u64>().to_string();
         self.queue_fixed(UNCHANGED, &[&names, &versions], Expected::UnchangedTables)?;
-        let [key, owner, epoch] = self.claimed.clone();
-        self.queue_fixed(
-            checkpoint::ADVANCE,
-            &[&key, &owner, &epoch, position, state],
-            Expected::OwnCheckpoint,
-        )?;
+        match note {
+            Note::Checkpoint { position, state } => {
+                let [key, owner, epoch] = self.claimed.clone();
+                self.queue_fixed(
+                    checkpoint::ADVANCE,
+                    &[&key, &owner, &epoch, position, state],
+                    Expected::OwnCheckpoint,
+                )?;
+            }
+            Note::Load { key, tables, position } => {
+                self.settle()?;
+                checkpoint::record_loads(&mut self.connection, &self.greeting, key, tables, position)?;
+            }
+            Note::Nothing => {}
+        }
         if durable {
             let level = self.durable_level.clone();
             self.queue_fixed(

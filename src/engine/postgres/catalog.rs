@@ -234,7 +234,9 @@ impl Catalog for Session {
     }
 
     fn drop_checkpoint_table(&mut self) -> Result<()> {
-        with_lock_retries(|| self.connection.script(&format!("DROP TABLE {}", checkpoint::TABLE)))?;
+        with_lock_retries(|| {
+            self.connection.script(&format!("DROP TABLE IF EXISTS {}, redotrail.loads", checkpoint::TABLE))
+        })?;
         self.drop_schema_if_empty();
         Ok(())
     }

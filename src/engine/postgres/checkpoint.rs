@@ -1,12 +1,13 @@
-//! The checkpoint table in a PostgreSQL target.
+//! The checkpoint table, and the table of loads, in a PostgreSQL target.
 
 use anyhow::{Result, ensure};
 
 use super::connection::Connection;
 use super::login::Greeting;
 use super::publication::ensure_schema;
-use crate::engine::target::FENCED;
-use crate::engine::{CheckpointRow, Claim, Claimed, quote};
+use crate::engine::target::{FENCED, parse_loads};
+use crate::engine::{CheckpointRow, Claim, Claimed, LoadKey, Loads, quote};
+use crate::lcr::{Position, TableName};
 
 pub const TABLE: &str = "redotrail.checkpoints";
 
@@ -14,13 +15,13 @@ pub const TABLE: &str = "redotrail.checkpoints";
 pub const ADVANCE: &str = "UPDATE redotrail.checkpoints SET position = $4, state = $5, updated = now() \
                            WHERE group_key = $1 AND owner = $2 AND epoch = $3::bigint";
 
-fn exists(connection: &mut Connection) -> Result<bool> {
-    let sql = "SELECT FROM pg_tables WHERE schemaname = 'redotrail' AND tablename = 'checkpoints'";
-    Ok(!connection.query(sql, &[])?.is_empty())
+fn exists(connection: &mut Connection, table: &str) -> Result<bool> {
+    let sql = "SELECT FROM pg_tables WHERE schemaname = 'redotrail' AND tablename = $1";
+    Ok(!connection.query(sql, &[table])?.is_empty())
 }
 
 pub fn create_table(connection: &mut Connection, greeting: &Greeting) -> Result<()> {
-    if !exists(connection)? {
+    if !exists(connection, "checkpoints")? {
         ensure_schema(connection, greeting)?;
         // The lock is for replicats that start together, and the grant for the application's pg_dump.
         connection.script(
@@ -68,16 +69,59 @@ pub fn claim(connection: &mut Connection, claim: &Claim<'_>) -> Result<Claimed> 
 }
 
 pub fn list(connection: &mut Connection) -> Result<Option<Vec<CheckpointRow>>> {
-    if !exists(connection)? {
+    if !exists(connection, "checkpoints")? {
         return Ok(None);
     }
     let rows = connection.query("SELECT group_name, position FROM redotrail.checkpoints ORDER BY 1", &[])?;
     Ok(Some(rows.iter().map(|row| (row.text(0).to_owned(), row.optional(1).map(str::to_owned))).collect()))
 }
 
+pub fn loads(connection: &mut Connection, key: LoadKey<'_>) -> Result<Loads> {
+    if !exists(connection, "loads")? {
+        return Ok(Loads::new());
+    }
+    let sql = "SELECT target_table, position FROM redotrail.loads WHERE group_key = $1 AND generation = $2";
+    let rows = connection.query(sql, &[key.group, &key.generation.to_string()])?;
+    parse_loads(rows.iter().map(|row| (row.text(0).to_owned(), row.optional(1).map(str::to_owned))))
+}
+
+pub fn record_loads(
+    connection: &mut Connection,
+    greeting: &Greeting,
+    key: LoadKey<'_>,
+    tables: &[&TableName],
+    position: Option<Position>,
+) -> Result<()> {
+    if !exists(connection, "loads")? {
+        create_table(connection, greeting)?;
+        connection.script(
+            "SELECT pg_advisory_xact_lock(hashtext('redotrail')); \
+             CREATE TABLE IF NOT EXISTS redotrail.loads (group_key text, target_table text, generation bigint NOT NULL, \
+                 position text, PRIMARY KEY (group_key, target_table)); \
+             GRANT SELECT ON redotrail.loads TO PUBLIC",
+        )?;
+    }
+    let sql = "INSERT INTO redotrail.loads SELECT $1, json_array_elements_text($2), $3, nullif($4, '') \
+               ON CONFLICT (group_key, target_table) DO UPDATE SET generation = excluded.generation, position = excluded.position";
+    let names = serde_json::to_string(&tables.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+    connection
+        .query(
+            sql,
+            &[
+                key.group,
+                &names,
+                &key.generation.to_string(),
+                &position.map(String::from).unwrap_or_default(),
+            ],
+        )
+        .map(drop)
+}
+
 pub fn delete(connection: &mut Connection, key: &str) -> Result<()> {
-    if exists(connection)? {
-        connection.query("DELETE FROM redotrail.checkpoints WHERE group_key = $1", &[key])?;
+    for table in ["checkpoints", "loads"] {
+        if exists(connection, table)? {
+            connection.query(&format!("DELETE FROM redotrail.{table} WHERE group_key = $1"), &[key])?;
+        }
     }
     Ok(())
 }

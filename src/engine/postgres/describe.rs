@@ -62,7 +62,7 @@ pub struct PgTable {
 pub const UNCHANGED: &str = "SELECT FROM pg_attribute WHERE attrelid = ANY (ARRAY(SELECT to_regclass(json_array_elements_text($1))::oid)) \
                              AND attnum > 0 HAVING coalesce(sum(xmin::text::int8), 0) = $2";
 
-const COLUMNS: &str = "
+pub const COLUMNS: &str = "
     WITH RECURSIVE typed (attnum, type, modifier) AS (
         SELECT attnum, atttypid, atttypmod FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
         UNION ALL

@@ -17,6 +17,7 @@ mod publication;
 mod relations;
 mod resume;
 mod slot;
+mod snapshot;
 mod statements;
 mod tls;
 mod transport;
@@ -27,7 +28,8 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 
-use super::{Capture, CaptureSpec, Catalog, Database, Engine, Target, quote};
+use super::{Capture, CaptureSpec, Catalog, Database, Engine, Snapshot, Target, quote};
+use crate::home::registry::Registration;
 use crate::lcr::{Kind, TableName};
 
 pub struct Postgres;
@@ -43,6 +45,10 @@ impl Engine for Postgres {
 
     fn capture(&self, database: &Database, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>> {
         Ok(Box::new(capture::Stream::open(database, spec)?))
+    }
+
+    fn snapshot(&self, database: &Database, capture: &Registration, readers: usize) -> Result<Snapshot> {
+        snapshot::take(database, capture, readers)
     }
 
     fn target(&self, database: &Database, fire_triggers: bool) -> Result<Box<dyn Target>> {

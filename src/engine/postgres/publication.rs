@@ -158,8 +158,7 @@ impl Publication<'_> {
         ensure!(
             table.bytes <= MAX_COPY_BYTES,
             "the new table {} is not captured: it grew past {} MB before it was found, and copying it would block its \
-             writers. Start the extract once with a TABLEEXCLUDE for it; then, with its writers paused, copy it to the \
-             target and start the extract without",
+             writers. Start the extract once with a TABLEEXCLUDE for it, then again without, and LOAD it",
             table.name,
             MAX_COPY_BYTES >> 20
         );

@@ -2,33 +2,24 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use foldhash::HashMap;
+use rusqlite::CachedStatement;
 use rusqlite::config::DbConfig;
-use rusqlite::{CachedStatement, Connection, params};
 
-use super::SCHEMA;
 use super::file::{File, OrFault, append_value, parameter, rows};
 use super::schema::{self, Layout, UniqueIndex};
-use crate::engine::target::{FENCED, Shape, no_such_partition, no_such_table};
+use super::{SCHEMA, checkpoint};
+use crate::engine::target::{Shape, no_such_partition, no_such_table};
 use crate::engine::{
-    Action, Claim, Claimed, Database, Fault, FaultKind, Images, Step, Target, TargetTable, joined, quote,
+    Action, Claim, Claimed, Database, Fault, FaultKind, Images, LoadKey, Loads, Note, Step, Target,
+    TargetTable, joined, quote,
 };
 use crate::home::log;
 use crate::lcr::{Row, TableName, Value};
 use crate::rules::{Accepts, Affinity, Slot, TargetName};
 
-pub const CHECKPOINTS: &str = "redotrail_checkpoints";
 const MAX_STATEMENTS: usize = 1000;
-
-pub fn create_checkpoint_table(connection: &Connection) -> Result<()> {
-    connection
-        .execute_batch(
-            "CREATE TABLE IF NOT EXISTS redotrail_checkpoints (group_key TEXT PRIMARY KEY, group_name TEXT NOT NULL, \
-             owner TEXT NOT NULL, epoch INTEGER NOT NULL, position TEXT, state TEXT, updated TEXT NOT NULL)",
-        )
-        .or_fault()
-}
 
 pub struct Applier {
     file: File,
@@ -233,22 +224,7 @@ fn statement_sql(layout: &Layout, action: Action, shape: &Shape) -> String {
 
 impl Target for Applier {
     fn claim(&mut self, claim: &Claim<'_>) -> Result<Claimed> {
-        let claimed = self.file.write(|connection| {
-            create_checkpoint_table(connection)?;
-            let sql = "SELECT owner, epoch FROM redotrail_checkpoints WHERE group_key = ?1";
-            for (owner, epoch) in
-                rows(connection, sql, [claim.key], |row| Ok((row.get::<_, String>(0)?, row.get(1)?)))?
-            {
-                claim.check_not_replaced(&owner, epoch)?;
-            }
-            let sql = "INSERT INTO redotrail_checkpoints VALUES (?1, ?2, ?3, 1, NULL, NULL, datetime()) \
-                       ON CONFLICT DO UPDATE SET owner = ?3, epoch = epoch + 1 RETURNING epoch, state";
-            connection
-                .query_row(sql, [claim.key, claim.name, claim.owner], |row| {
-                    Ok(Claimed { epoch: row.get(0)?, state: row.get(1)? })
-                })
-                .or_fault()
-        })?;
+        let claimed = self.file.write(|connection| checkpoint::claim(connection, claim))?;
         self.claimed = (claim.key.to_owned(), claim.owner.to_owned(), claimed.epoch);
         Ok(claimed)
     }
@@ -334,20 +310,39 @@ impl Target for Applier {
         })
     }
 
-    fn commit(&mut self, position: &str, state: &str, _durable: bool) -> Result<bool> {
+    fn loads(&mut self, key: LoadKey<'_>) -> Result<Loads> {
+        checkpoint::loads(&self.file.connection, key)
+    }
+
+    fn analyze(&mut self, table: &TargetTable) -> Result<()> {
+        self.run(&format!("ANALYZE {}", quote(&table.name.table)))?;
+        // The first time, that adds a table of statistics to the schema.
+        self.forget_tables()
+    }
+
+    fn most_writers(&self) -> usize {
+        1
+    }
+
+    fn commit(&mut self, note: Note<'_>, _durable: bool) -> Result<bool> {
         let has_written = !self.file.connection.is_autocommit();
         if has_written && self.described_at != self.file.schema_version()? {
             return Err(Fault::error(FaultKind::Stale, "the target's schema has changed"));
         }
         self.begin()?;
-        let (key, owner, epoch) = &self.claimed;
-        let sql = "UPDATE redotrail_checkpoints SET position = ?4, state = ?5, updated = datetime() WHERE group_key = ?1 AND owner = ?2 AND epoch = ?3";
-        let advanced = self
-            .file
-            .connection
-            .prepare_cached(sql)
-            .and_then(|mut update| update.execute(params![key, owner, epoch, position, state]));
-        ensure!(advanced.or_fault()? == 1, FENCED);
+        match note {
+            Note::Checkpoint { position, state } => {
+                checkpoint::advance(&self.file.connection, &self.claimed, position, state)?
+            }
+            Note::Load { key, tables, position } => {
+                let was_current = self.described_at == self.file.schema_version()?;
+                checkpoint::record_loads(&self.file.connection, key, tables, position)?;
+                if was_current {
+                    self.described_at = self.file.schema_version()?;
+                }
+            }
+            Note::Nothing => {}
+        }
         self.file.check_in_place()?;
         self.run("COMMIT").map(|()| true)
     }

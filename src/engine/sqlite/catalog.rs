@@ -9,7 +9,7 @@ use super::capture::{self, Anchor};
 use super::file::{File, OrFault, has_table, rows};
 use super::triggers::{ANCHOR, NOW};
 use super::watch::{self, Plan};
-use super::{SCHEMA, apply, schema};
+use super::{SCHEMA, checkpoint, schema};
 use crate::engine::{Catalog, CheckpointRow, Database, Fault, Logging, TableInfo};
 use crate::home::registry::Registration;
 use crate::lcr::{Position, TableName};
@@ -165,24 +165,26 @@ impl Catalog for Session {
     }
 
     fn create_checkpoint_table(&mut self) -> Result<String> {
-        self.write(apply::create_checkpoint_table).map(|()| apply::CHECKPOINTS.into())
+        self.write(checkpoint::create_table).map(|()| checkpoint::TABLE.into())
     }
 
     fn checkpoints(&mut self) -> Result<Option<Vec<CheckpointRow>>> {
         let sql = "SELECT group_name, position FROM redotrail_checkpoints ORDER BY 1";
         let list = || rows(&self.file.connection, sql, [], |row| Ok((row.get(0)?, row.get(1)?)));
-        has_table(&self.file.connection, apply::CHECKPOINTS)?.then(list).transpose()
+        has_table(&self.file.connection, checkpoint::TABLE)?.then(list).transpose()
     }
 
     fn drop_checkpoint_table(&mut self) -> Result<()> {
-        self.write(|connection| connection.execute_batch("DROP TABLE redotrail_checkpoints").or_fault())
+        self.write(|connection| {
+            connection
+                .execute_batch("DROP TABLE redotrail_checkpoints; DROP TABLE IF EXISTS redotrail_loads")
+                .or_fault()
+        })
     }
 
     fn delete_checkpoint(&mut self, key: &str) -> Result<()> {
-        if has_table(&self.file.connection, apply::CHECKPOINTS)? {
-            self.write(|connection| {
-                connection.execute("DELETE FROM redotrail_checkpoints WHERE group_key = ?1", [key]).or_fault()
-            })?;
+        if has_table(&self.file.connection, checkpoint::TABLE)? {
+            self.write(|connection| checkpoint::delete(connection, key))?;
         }
         Ok(())
     }

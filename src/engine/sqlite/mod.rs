@@ -3,14 +3,17 @@
 mod apply;
 mod capture;
 mod catalog;
+mod checkpoint;
 mod file;
 mod schema;
+mod snapshot;
 mod triggers;
 mod watch;
 
 use anyhow::Result;
 
-use super::{Capture, CaptureSpec, Catalog, Database, Engine, Target};
+use super::{Capture, CaptureSpec, Catalog, Database, Engine, Snapshot, Target};
+use crate::home::registry::Registration;
 
 const SCHEMA: &str = "main";
 
@@ -27,6 +30,10 @@ impl Engine for Sqlite {
 
     fn capture(&self, database: &Database, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>> {
         Ok(Box::new(capture::Stream::open(database, spec)?))
+    }
+
+    fn snapshot(&self, database: &Database, capture: &Registration, _: usize) -> Result<Snapshot> {
+        snapshot::take(database, capture)
     }
 
     fn target(&self, database: &Database, fire_triggers: bool) -> Result<Box<dyn Target>> {

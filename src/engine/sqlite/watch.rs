@@ -274,8 +274,7 @@ impl Plan {
                 Some(_) if before.wanted.contains(name) => {
                     let message = format!(
                         "the triggers on {name} are gone, as happens when a table is rebuilt, so its changes were not \
-                         logged. Once the replicat has applied the trail, pause the table's writers, make the target's \
-                         copy equal to it, run ADD TRANDATA for it, and START the extract"
+                         logged. Run ADD TRANDATA for it, LOAD it with REPLACE, and START the extract"
                     );
                     return Err(Fault::error(FaultKind::Stale, message));
                 }
