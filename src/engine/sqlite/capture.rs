@@ -293,6 +293,10 @@ impl Capture for Stream {
                 }
                 let (newest, commit_time) = self.look()?;
                 ensure!(newest == self.last || newest.id > self.last.id, restored());
+                if newest != self.last {
+                    // Before the purge, which must not take the first write after a pause for quiet.
+                    self.last_activity = Instant::now();
+                }
                 self.purge()?;
                 if newest == self.last {
                     return Ok(false);
