@@ -15,8 +15,8 @@ pub struct Part {
 }
 
 pub trait SnapshotReader: Send {
-    /// Parts that together hold each row once. Fails unless the capture takes the table, for
-    /// otherwise the changes after the snapshot would never follow.
+    /// Parts that together hold each row once. Fails if they cannot be read, or if the capture does
+    /// not take the table, for then the changes after the snapshot would never follow.
     fn parts(&mut self, table: &TableName) -> Result<Vec<Part>>;
     /// Fails if the part no longer reads as it was at the snapshot.
     fn read(&mut self, part: &Part, sink: &mut dyn FnMut(Row<'_>) -> Result<()>) -> Result<()>;

@@ -40,6 +40,9 @@ pub trait Catalog {
     /// What `Source::database` says of captures that are registered here.
     fn database(&self) -> String;
     fn default_schema(&self) -> String;
+    /// The same in two sessions only if they are on one database, by whatever route, and not on
+    /// a copy of it.
+    fn instance(&mut self) -> Result<String>;
     /// Users' tables in order of name: no partitions, and none of ours.
     fn tables(&mut self) -> Result<Vec<TableInfo>>;
     /// `Logging::Nothing` goes back to the engine's default.

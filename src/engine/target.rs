@@ -162,7 +162,7 @@ pub struct Claimed {
     pub state: Option<String>,
 }
 
-/// Whose loads are meant. Repositioning a replicat voids them, as it does its checkpoint.
+/// Whose loads are meant. Repositioning a replicat voids the finished ones, as it does its checkpoint.
 #[derive(Clone, Copy)]
 pub struct LoadKey<'a> {
     pub group: &'a str,
@@ -174,10 +174,12 @@ pub struct LoadKey<'a> {
 pub type Loads = BTreeMap<String, Option<Position>>;
 
 pub(super) fn parse_loads(rows: impl Iterator<Item = (String, Option<String>)>) -> Result<Loads> {
-    rows.map(|(table, position)| {
+    let parse = |(table, position): (String, Option<String>)| {
         Ok((table, position.map(|text| text.parse()).transpose().map_err(anyhow::Error::msg)?))
-    })
-    .collect()
+    };
+    let mut loads = rows.map(parse).collect::<Result<Loads>>()?;
+    loads.retain(|_, position| *position != Some(Position::default()));
+    Ok(loads)
 }
 
 /// What a transaction records in the target beside its rows.
@@ -188,9 +190,10 @@ pub enum Note<'a> {
         position: &'a str,
         state: &'a str,
     },
+    /// `None` is unfinished. The default position takes the tables off the record.
     Load {
         key: LoadKey<'a>,
-        tables: &'a [&'a TableName],
+        tables: &'a [String],
         position: Option<Position>,
     },
     Nothing,
@@ -222,6 +225,8 @@ pub trait Target {
     /// have been cast wrongly.
     fn commit(&mut self, note: Note<'_>, durable: bool) -> Result<bool>;
     fn loads(&mut self, key: LoadKey<'_>) -> Result<Loads>;
+    /// Fails if the table cannot take rows in any order, or be emptied by itself.
+    fn check_loadable(&self, table: &TargetTable) -> Result<()>;
     /// Lets the target's planner learn what a load has put in a table. Only between transactions.
     fn analyze(&mut self, table: &TargetTable) -> Result<()>;
     /// How many sessions can write at once.

@@ -108,7 +108,11 @@ impl Worker<'_> {
         // A durable commit also makes durable the commits of the other workers before it.
         target
             .commit(
-                Note::Load { key: self.order.key, tables: &[&table.name], position: Some(self.position) },
+                Note::Load {
+                    key: self.order.key,
+                    tables: &[table.name.to_string()],
+                    position: Some(self.position),
+                },
                 true,
             )
             .map(drop)

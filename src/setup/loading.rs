@@ -7,7 +7,7 @@ use crate::engine::{Database, LoadKey};
 use crate::home::Home;
 use crate::home::process::{self, State};
 use crate::home::registry::{Group, Registry, Replicat};
-use crate::lcr::{Op, Time};
+use crate::lcr::Time;
 use crate::load::{self, Order, Outcome};
 use crate::params::{self, NamePattern};
 use crate::rules::{Pattern, Selection};
@@ -65,9 +65,7 @@ pub fn load(home: &Home, group: &Group, replicat: &Replicat, wish: &Wish<'_>) ->
         source: &source,
         capture: &extract.capture,
         captured: tables
-            .filter(|name| {
-                selection.rules_for(name).first().is_some_and(|rule| !rule.ignored.contains(&Op::Insert))
-            })
+            .filter_map(|name| selection.rules_for(&name).first().copied().map(|rule| (name, rule)))
             .collect(),
         target: &target,
         maps: &Selection::new(&applying.rules, &applying.excludes, schema),

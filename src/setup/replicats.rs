@@ -128,7 +128,7 @@ pub fn reposition(home: &Home, group: &Group, trail: Option<String>, begin: Begi
         // First, since without this file purging falls back on the older, safer, starting point.
         Checkpoint::delete(home, &group.program())?;
         registry.group_mut(&group.name)?.role = Role::Replicat(replicat);
-        Ok(vec!["The checkpoint in the target no longer counts: changes from the new position on are applied, even if they were before.".into()])
+        Ok(vec!["Its checkpoint and finished loads no longer count: changes from the new position on are applied, even if they were before.".into()])
     })
 }
 

@@ -29,13 +29,7 @@ pub fn load(shell: &mut Shell, call: &Call) -> Result<Reply> {
                 reply.line(one_line(&format!("Loaded {rows} rows into {table}.")));
                 reply.push("tables", json!({ "schema": table.schema, "table": table.table, "rows": rows, "position": outcome.position }));
             }
-            reply.notices(
-                outcome
-                    .loaded_before
-                    .iter()
-                    .map(|table| one_line(&format!("{table} was loaded before; REPLACE loads it again.")))
-                    .collect(),
-            );
+            reply.notices(outcome.notices.iter().map(|notice| one_line(notice)).collect());
             reply.notices(
                 (!was_running)
                     .then(|| format!("START {} to apply what has changed since.", group.program()))

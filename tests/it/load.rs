@@ -4,6 +4,7 @@ use std::process::Stdio;
 use std::sync::atomic::AtomicBool;
 
 use crate::crashes::{BANK, Finish, TABLES, write_load};
+use crate::postgres_access::follow_advice;
 use crate::support::Engine::{Postgres, Sqlite};
 use crate::support::*;
 
@@ -115,7 +116,45 @@ fn a_reload_gets_past_changes_that_no_longer_fit(engine: Engine) {
     assert_eq!(pipeline.target.table("t"), ["1", "2"]);
 }
 
+fn replace_never_empties_the_source(engine: Engine) {
+    let db = Db::new(engine);
+    db.run("CREATE TABLE t (n integer); INSERT INTO t VALUES (1)");
+    let pipeline = Pipeline::add(Home::new(), db.clone(), db, &Plan::default());
+    match engine {
+        Postgres => pipeline.edit("rep1", "127.0.0.1", "localhost"),
+        Sqlite => {
+            std::os::unix::fs::symlink(pipeline.source.file(), pipeline.root.join("link.db")).unwrap();
+            pipeline.edit("rep1", &pipeline.source.url(), "sqlite:link.db");
+        }
+    }
+    assert_has(&pipeline.fails("LOAD REPLICAT rep1, REPLACE"), &["mapped onto itself"]);
+    assert_eq!(pipeline.source.table("t"), ["1"]);
+}
+
+fn an_unfinished_load_outlasts_repositioning_but_not_its_map(engine: Engine) {
+    let schemas =
+        ["CREATE TABLE u (n integer); INSERT INTO u VALUES (-1)", "CREATE TABLE u (n integer CHECK (n > 0))"];
+    let pipeline = added(engine, engine, schemas, &Plan { replicat: "-- none", ..Plan::default() });
+    pipeline.fails("LOAD REPLICAT rep1");
+    assert_has(&pipeline.fails("ALTER REPLICAT rep1, BEGIN NOW\nSTART rep1"), &["is unfinished"]);
+    pipeline.edit("rep1", "-- none", "MAPEXCLUDE u");
+    assert_has(&pipeline.ok("LOAD REPLICAT rep1\nSTART rep1"), &["given up"]);
+}
+
+fn history_is_replaced_only_when_named(engine: Engine) {
+    let schemas = ["CREATE TABLE t (n integer)", "CREATE TABLE t (n integer); INSERT INTO t VALUES (1)"];
+    let pipeline = added(Sqlite, engine, schemas, &Plan { replicat: "IGNOREDELETES", ..Plan::default() });
+    assert_has(&pipeline.fails("LOAD REPLICAT rep1, REPLACE"), &["cannot give back"]);
+    assert_eq!(pipeline.target.table("t"), ["1"]);
+    pipeline.ok("LOAD REPLICAT rep1, TABLE t, REPLACE");
+    pipeline.ok("START ER *");
+    pipeline.assert_equal(&["t"]);
+}
+
 on_each_engine!(
+    replace_never_empties_the_source,
+    an_unfinished_load_outlasts_repositioning_but_not_its_map,
+    history_is_replaced_only_when_named,
     a_reload_gets_past_changes_that_no_longer_fit,
     every_problem_is_reported_before_anything_changes,
     a_failed_load_holds_the_replicat_and_resumes_without_redoing_finished_tables,
@@ -145,6 +184,24 @@ const TWO_TABLES: [&str; 2] = [
 ];
 
 with_server! {
+    fn missing_privileges_are_found_before_the_target_is_emptied() {
+        let schema = "CREATE ROLE app LOGIN REPLICATION; GRANT ALL ON DATABASE shop TO app; GRANT ALL ON SCHEMA public TO app; SET ROLE app;
+                      CREATE TABLE p (id int PRIMARY KEY); CREATE TABLE c (p int REFERENCES p); INSERT INTO p VALUES (1); INSERT INTO c VALUES (1)";
+        let (source, target, home) = (Db::new(Postgres), Db::new(Postgres), Home::new());
+        source.run(&format!("{schema}; ALTER TABLE p ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY"));
+        target.run(schema);
+        home.write("dirprm/e.prm", format!("EXTRACT e\nSOURCEDB {}\nEXTTRAIL aa\nTABLE p;", source.server().url("app", "shop")));
+        home.write("dirprm/r.prm", format!("REPLICAT r\nTARGETDB {}\nMAP *, TARGET *;", target.server().url("app", "shop")));
+        home.ok("ADD EXTRACT e\nADD EXTTRAIL aa, EXTRACT e\nADD REPLICAT r, EXTTRAIL aa");
+        for (db, fix) in [(&target, "session_replication_role"), (&source, "BYPASSRLS")] {
+            let said = home.fails("LOAD REPLICAT r, REPLACE");
+            assert_has(&said, &[fix]);
+            assert_eq!(target.table("p"), ["1"]);
+            follow_advice(db, &said);
+        }
+        assert_has(&home.ok("LOAD REPLICAT r, REPLACE"), &["Loaded 1 rows into public.p"]);
+    }
+
     fn a_killed_load_is_done_again() {
         let pipeline = added(Postgres, Postgres, TWO_TABLES, &Plan::default());
         let (mut load, release) = held_up_load(&pipeline);

@@ -52,7 +52,7 @@ fn secure(server: &Arc<Server>, is_self_signed: bool) -> String {
 }
 
 /// Runs every statement that an error message gives.
-fn follow_advice(db: &Db, said: &str) {
+pub fn follow_advice(db: &Db, said: &str) {
     let statements: Vec<&str> = ["ALTER ", "GRANT "]
         .iter()
         .flat_map(|verb| said.match_indices(verb))

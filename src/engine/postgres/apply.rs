@@ -8,14 +8,14 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::BufMut;
 use foldhash::HashMap;
 use postgres_protocol::message::frontend;
 
 use super::connection::{COMMAND_COMPLETE, Connection, DATA_ROW, Record};
 use super::deferred::WrittenKeys;
-use super::describe::{PgTable, Triggers, UNCHANGED, describe, grant};
+use super::describe::{PgTable, Triggers, UNCHANGED, allow_suppressing, describe, grant};
 use super::login::{self, Greeting, Mode};
 use super::statements::{Builder, Verb};
 use super::{INSUFFICIENT_PRIVILEGE, USER_SCHEMA, checkpoint, whole_tables};
@@ -424,6 +424,16 @@ impl Target for Applier {
 
     fn loads(&mut self, key: LoadKey<'_>) -> Result<Loads> {
         checkpoint::loads(&mut self.connection, key)
+    }
+
+    fn check_loadable(&self, table: &TargetTable) -> Result<()> {
+        ensure!(
+            self.triggers == Triggers::Suppressed || !table.is_watched,
+            "{} has foreign keys, which a load must suppress. Run as a superuser: {}",
+            table.name,
+            allow_suppressing(&self.greeting)
+        );
+        Ok(())
     }
 
     fn analyze(&mut self, table: &TargetTable) -> Result<()> {

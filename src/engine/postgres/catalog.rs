@@ -137,6 +137,11 @@ impl Catalog for Session {
         self.greeting.default_schema.clone()
     }
 
+    fn instance(&mut self) -> Result<String> {
+        let sql = "SELECT pg_postmaster_start_time() || ' ' || oid FROM pg_database WHERE datname = current_database()";
+        Ok(self.connection.query_one(sql, &[])?.text(0).to_owned())
+    }
+
     fn tables(&mut self) -> Result<Vec<TableInfo>> {
         tables(&mut self.connection)
     }

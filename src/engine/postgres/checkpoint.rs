@@ -7,7 +7,7 @@ use super::login::Greeting;
 use super::publication::ensure_schema;
 use crate::engine::target::{FENCED, parse_loads};
 use crate::engine::{CheckpointRow, Claim, Claimed, LoadKey, Loads, quote};
-use crate::lcr::{Position, TableName};
+use crate::lcr::Position;
 
 pub const TABLE: &str = "redotrail.checkpoints";
 
@@ -80,7 +80,7 @@ pub fn loads(connection: &mut Connection, key: LoadKey<'_>) -> Result<Loads> {
     if !exists(connection, "loads")? {
         return Ok(Loads::new());
     }
-    let sql = "SELECT target_table, position FROM redotrail.loads WHERE group_key = $1 AND generation = $2";
+    let sql = "SELECT target_table, position FROM redotrail.loads WHERE group_key = $1 AND (generation = $2 OR position IS NULL)";
     let rows = connection.query(sql, &[key.group, &key.generation.to_string()])?;
     parse_loads(rows.iter().map(|row| (row.text(0).to_owned(), row.optional(1).map(str::to_owned))))
 }
@@ -89,7 +89,7 @@ pub fn record_loads(
     connection: &mut Connection,
     greeting: &Greeting,
     key: LoadKey<'_>,
-    tables: &[&TableName],
+    tables: &[String],
     position: Option<Position>,
 ) -> Result<()> {
     if !exists(connection, "loads")? {
@@ -103,7 +103,7 @@ pub fn record_loads(
     }
     let sql = "INSERT INTO redotrail.loads SELECT $1, json_array_elements_text($2), $3, nullif($4, '') \
                ON CONFLICT (group_key, target_table) DO UPDATE SET generation = excluded.generation, position = excluded.position";
-    let names = serde_json::to_string(&tables.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+    let names = serde_json::to_string(tables)?;
     connection
         .query(
             sql,

@@ -122,13 +122,10 @@ pub fn describe(
 
     let firing = connection.query_one(TRIGGERS, &[&oid])?;
     if let (Triggers::Unavoidable, Some(trigger)) = (triggers, firing.optional(1)) {
-        let fix = match greeting.version >= 150_000 {
-            true => format!("GRANT SET ON PARAMETER session_replication_role TO {user};"),
-            false => format!("ALTER ROLE {user} SET session_replication_role = replica;"),
-        };
+        let fix = allow_suppressing(greeting);
         bail!(
             "{name} has a trigger or cascade ({trigger}) that would fire a second time. To suppress it, run as a \
-             superuser: {fix} To let it fire, add DBOPTIONS NOSUPPRESSTRIGGERS"
+             superuser: {fix} To let it fire in a replicat (a LOAD cannot), add DBOPTIONS NOSUPPRESSTRIGGERS"
         );
     }
 
@@ -197,6 +194,14 @@ pub fn describe(
         columns,
         unchecked_keys,
     })
+}
+
+pub fn allow_suppressing(greeting: &Greeting) -> String {
+    let user = quote(&greeting.user);
+    match greeting.version >= 150_000 {
+        true => format!("GRANT SET ON PARAMETER session_replication_role TO {user};"),
+        false => format!("ALTER ROLE {user} SET session_replication_role = replica;"),
+    }
 }
 
 pub fn grant(table: &TableName, greeting: &Greeting) -> String {

@@ -60,6 +60,25 @@ struct Reader {
 }
 
 impl Reader {
+    /// Also finds out whether every row may be read. The lock goes with a savepoint, so that a
+    /// migration waits for one part at the most.
+    fn lock(&mut self, name: &str) -> Result<()> {
+        match self.connection.script(&format!("SAVEPOINT part; SELECT * FROM ONLY {name} LIMIT 0")) {
+            Err(error) if Fault::has_code(&error, INSUFFICIENT_PRIVILEGE) => {
+                let user = quote(&self.user);
+                match error.to_string().contains("row-level") {
+                    true => bail!("{error}. Run as a superuser: ALTER ROLE {user} BYPASSRLS;"),
+                    false => bail!("{error}. Run: GRANT SELECT ON {name} TO {user};"),
+                }
+            }
+            locked => locked.map(drop),
+        }
+    }
+
+    fn unlock(&mut self) -> Result<()> {
+        self.connection.script("ROLLBACK TO part; RELEASE part").map(drop)
+    }
+
     fn definition(&mut self, name: &TableName, oid: &str) -> Result<Definition> {
         let column = |row: &Record| Column {
             name: row.text(1).to_owned(),
@@ -93,6 +112,7 @@ impl SnapshotReader for Reader {
             ensure!(leaf.is(4) && leaf.is(7), not_captured(name));
             let (sql_name, pages) =
                 (qualified(&TableName::new(leaf.text(2), leaf.text(3))), leaf.number::<u64>(5).unwrap_or(0));
+            self.lock(&sql_name).and_then(|()| self.unlock())?;
             let rows_per_page = leaf.number(6).unwrap_or(GUESSED_ROWS_PER_PAGE);
             for first in (0..pages.max(1)).step_by(PAGES_PER_PART as usize) {
                 let next = first + PAGES_PER_PART;
@@ -113,14 +133,7 @@ impl SnapshotReader for Reader {
 
     fn read(&mut self, part: &Part, sink: &mut dyn FnMut(Row<'_>) -> Result<()>) -> Result<()> {
         let [oid, name, range] = &part.locator[..] else { bail!("the part is not of a PostgreSQL table") };
-        // The lock goes with the savepoint, so that a migration waits for one part at the most.
-        match self.connection.script(&format!("SAVEPOINT part; LOCK TABLE ONLY {name} IN ACCESS SHARE MODE"))
-        {
-            Err(error) if Fault::has_code(&error, INSUFFICIENT_PRIVILEGE) => {
-                bail!("{error}. Run: GRANT SELECT ON {name} TO {};", quote(&self.user))
-            }
-            locked => locked?,
-        };
+        self.lock(name)?;
         // To an older snapshot, a table that was truncated or rewritten looks empty.
         let sql = "SELECT FROM pg_class WHERE oid = $1 AND oid = to_regclass($2) AND relfilenode = pg_relation_filenode(oid)";
         ensure!(
@@ -141,7 +154,7 @@ impl SnapshotReader for Reader {
             pack_copy_line(line, &mut row);
             sink(Row::new(&row)).inspect_err(|_| has_failed = true)
         })?;
-        self.connection.script("ROLLBACK TO part; RELEASE part").map(drop)
+        self.unlock()
     }
 }
 

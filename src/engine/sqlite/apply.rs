@@ -314,6 +314,10 @@ impl Target for Applier {
         checkpoint::loads(&self.file.connection, key)
     }
 
+    fn check_loadable(&self, _: &TargetTable) -> Result<()> {
+        Ok(())
+    }
+
     fn analyze(&mut self, table: &TargetTable) -> Result<()> {
         self.run(&format!("ANALYZE {}", quote(&table.name.table)))?;
         // The first time, that adds a table of statistics to the schema.

@@ -74,6 +74,10 @@ impl Catalog for Session {
         SCHEMA.into()
     }
 
+    fn instance(&mut self) -> Result<String> {
+        Ok(format!("{:?}", self.file.opened))
+    }
+
     fn tables(&mut self) -> Result<Vec<TableInfo>> {
         tables(&self.file.connection)
     }

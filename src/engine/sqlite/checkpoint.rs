@@ -6,7 +6,7 @@ use rusqlite::{Connection, params};
 use super::file::{OrFault, has_table, rows};
 use crate::engine::target::{FENCED, parse_loads};
 use crate::engine::{Claim, Claimed, LoadKey, Loads};
-use crate::lcr::{Position, TableName};
+use crate::lcr::Position;
 
 pub const TABLE: &str = "redotrail_checkpoints";
 
@@ -52,7 +52,7 @@ pub fn loads(connection: &Connection, key: LoadKey<'_>) -> Result<Loads> {
     if !has_table(connection, "redotrail_loads")? {
         return Ok(Loads::new());
     }
-    let sql = "SELECT target_table, position FROM redotrail_loads WHERE group_key = ?1 AND generation = ?2";
+    let sql = "SELECT target_table, position FROM redotrail_loads WHERE group_key = ?1 AND (generation = ?2 OR position IS NULL)";
     parse_loads(
         rows(connection, sql, params![key.group, key.generation], |row| Ok((row.get(0)?, row.get(1)?)))?
             .into_iter(),
@@ -62,7 +62,7 @@ pub fn loads(connection: &Connection, key: LoadKey<'_>) -> Result<Loads> {
 pub fn record_loads(
     connection: &Connection,
     key: LoadKey<'_>,
-    tables: &[&TableName],
+    tables: &[String],
     position: Option<Position>,
 ) -> Result<()> {
     create_table(connection)?;
@@ -70,7 +70,7 @@ pub fn record_loads(
                position TEXT, PRIMARY KEY (group_key, target_table))";
     connection.execute_batch(sql).or_fault()?;
     for table in tables {
-        let values = params![key.group, table.to_string(), key.generation, position.map(String::from)];
+        let values = params![key.group, table, key.generation, position.map(String::from)];
         connection.execute("REPLACE INTO redotrail_loads VALUES (?1, ?2, ?3, ?4)", values).or_fault()?;
     }
     Ok(())

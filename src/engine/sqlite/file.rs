@@ -19,7 +19,7 @@ pub struct File {
     pub connection: Connection,
     pub path: PathBuf,
     /// The device and inode that were opened.
-    opened: (u64, u64),
+    pub opened: (u64, u64),
 }
 
 impl File {
