@@ -57,9 +57,7 @@ impl Routes {
     /// A table that the source has made anew must not meet the rows of its predecessor.
     pub fn check_empty(&self, created: &Change<'_>, target: &mut dyn Target) -> Result<()> {
         let source = created.table;
-        let keeps_history =
-            |rule: &&Rule| rule.ignored.iter().any(|op| matches!(op, Op::Delete | Op::Truncate));
-        for rule in self.selection.rules_for(&source.name).into_iter().filter(|rule| !keeps_history(rule)) {
+        for rule in self.selection.rules_for(&source.name).into_iter().filter(|rule| !rule.keeps_history()) {
             let table = match target.table(&TargetName::of(rule, &source.name)) {
                 Err(error) if Fault::kind_of(&error) == Some(FaultKind::Absent) => continue,
                 table => table?,
@@ -128,8 +126,7 @@ impl Routes {
             // A table that two rules send to one target is applied once, by the more specific rule.
             if !routes.iter().any(|route| route.table.handle == table.handle) {
                 let loaded_at = self.loaded_at(&table.name);
-                routes
-                    .push(Route { loaded_at, ..route(self.all.len() + routes.len(), source, table, rule)? });
+                routes.push(route(self.all.len() + routes.len(), source, table, rule, loaded_at)?);
             }
         }
         let mut lines: Vec<String> = routes.iter().map(describe).collect();
@@ -149,7 +146,13 @@ impl Routes {
     }
 }
 
-fn route(number: usize, source: &Arc<Table>, mut table: Arc<TargetTable>, rule: &Rule) -> Result<Route> {
+fn route(
+    number: usize,
+    source: &Arc<Table>,
+    mut table: Arc<TargetTable>,
+    rule: &Rule,
+    loaded_at: Option<Position>,
+) -> Result<Route> {
     let mapping = Mapping::new(source, &table.name, &table.columns, rule)?;
     let names = || table.columns.iter().map(|slot| slot.name.as_str());
     let key = rule.key_columns.iter().map(|name| {
@@ -169,7 +172,7 @@ fn route(number: usize, source: &Arc<Table>, mut table: Arc<TargetTable>, rule: 
         mapping,
         ignored: rule.ignored.clone(),
         flow,
-        loaded_at: None,
+        loaded_at,
     })
 }
 

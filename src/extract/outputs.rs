@@ -42,10 +42,9 @@ pub struct Outputs<'a> {
 impl<'a> Outputs<'a> {
     pub fn open(job: &'a Job<'a>, extract: &Extract) -> Result<Self> {
         let (group, settings) = (&job.group.name, &job.settings);
-        let named: Vec<String> = settings.trails.iter().map(|typed| job.home.trail_name(typed)).collect();
-        for name in &named {
+        for name in settings.trails.iter().map(|typed| job.home.trail_name(typed)) {
             ensure!(
-                extract.trails.contains_key(name),
+                extract.trails.contains_key(&name),
                 "the trail {name} is not added yet. Run: ADD EXTTRAIL {name}, EXTRACT {group}"
             );
         }
@@ -53,8 +52,7 @@ impl<'a> Outputs<'a> {
         let reached = durable.mark.filter(|mark| mark.position.epoch == extract.capture.start.position.epoch);
         let mut outputs = Vec::new();
         for (name, megabytes) in &extract.trails {
-            let rules: Vec<_> =
-                settings.rules.iter().filter(|rule| named[rule.trail] == *name).cloned().collect();
+            let rules = settings.rules_of_trail(job.home, name);
             ensure!(
                 !rules.is_empty(),
                 "no TABLE statement follows an EXTTRAIL {name} in the parameter file. Add one, or run: DELETE EXTTRAIL {name}"

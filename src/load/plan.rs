@@ -57,16 +57,16 @@ fn units<'a>(
                 !is_source || table.name != *source,
                 "{source} is mapped onto itself. Correct TARGETDB or the MAP"
             );
-            let ignores = |op| capturing.ignored.contains(&op) || rule.ignored.contains(&op);
+            let takes_inserts = [capturing, rule].iter().all(|rule| !rule.ignored.contains(&Op::Insert));
             // As in the stream, the most specific rule for a pair of tables is the one that counts.
             let is_first = !reached.contains(&table.handle);
             reached.push(table.handle);
-            if is_first && !ignores(Op::Insert) {
+            if is_first && takes_inserts {
                 let empty =
                     Unit { table: table.clone(), feeds: Vec::new(), has_rows: false, keeps_history: false };
                 let unit = units.entry(table.name.to_string()).or_insert(empty);
                 unit.feeds.push((source, rule));
-                unit.keeps_history |= ignores(Op::Delete) || ignores(Op::Truncate);
+                unit.keeps_history |= capturing.keeps_history() || rule.keeps_history();
             }
         }
     }

@@ -47,6 +47,11 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Whether its target may hold rows that the source has no more.
+    pub fn keeps_history(&self) -> bool {
+        self.ignored.iter().any(|op| matches!(op, Op::Delete | Op::Truncate))
+    }
+
     /// Takes every change of these tables as it is.
     pub fn of(source: NamePattern) -> Self {
         Self {
@@ -155,6 +160,11 @@ fn duration(args: &Args, units: &[(&str, u64)]) -> Option<Duration> {
 }
 
 impl Settings {
+    /// An extract's TABLE statements for one trail, given by its `Home::trail_name`.
+    pub fn rules_of_trail(&self, home: &Home, trail: &str) -> Vec<Rule> {
+        self.rules.iter().filter(|rule| home.trail_name(&self.trails[rule.trail]) == trail).cloned().collect()
+    }
+
     pub(super) fn name_group(&mut self, args: &Args) -> Outcome {
         let name =
             GroupName::try_from(args.operand().to_owned()).map_err(|why| args.mistake(OPERAND, why))?;

@@ -48,8 +48,7 @@ pub fn load(home: &Home, group: &Group, replicat: &Replicat, wish: &Wish<'_>) ->
     wait::barrier(home, writer, extract)?;
 
     let schema = &extract.capture.source.default_schema;
-    let mut rules = capturing.rules.clone();
-    rules.retain(|rule| home.trail_name(&capturing.trails[rule.trail]) == replicat.trail);
+    let rules = capturing.rules_of_trail(home, &replicat.trail);
     let selection = Selection::new(&rules, &capturing.excludes, schema);
     let (source, target) = (
         Database::new(home, capturing.login.resolve(home)?)?,

@@ -263,7 +263,7 @@ pub fn ensure_schema(connection: &mut Connection, greeting: &Greeting) -> Result
     }
     match connection.script(
         "SELECT pg_advisory_xact_lock(hashtext('redotrail')); CREATE SCHEMA IF NOT EXISTS redotrail; \
- GRANT USAGE ON SCHEMA redotrail TO PUBLIC",
+         GRANT USAGE ON SCHEMA redotrail TO PUBLIC",
     ) {
         Err(error) if Fault::has_code(&error, INSUFFICIENT_PRIVILEGE) => {
             bail!(

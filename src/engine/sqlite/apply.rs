@@ -339,11 +339,7 @@ impl Target for Applier {
                 checkpoint::advance(&self.file.connection, &self.claimed, position, state)?
             }
             Note::Load { key, tables, position } => {
-                let was_current = self.described_at == self.file.schema_version()?;
-                checkpoint::record_loads(&self.file.connection, key, tables, position)?;
-                if was_current {
-                    self.described_at = self.file.schema_version()?;
-                }
+                checkpoint::record_loads(&self.file.connection, key, tables, position)?
             }
             Note::Nothing => {}
         }
