@@ -180,6 +180,21 @@ fn odd_defaults_and_a_rebuild_leave_the_target_s_own_columns_alone() {
 }
 
 #[test]
+fn what_a_legacy_rename_leaves_behind_stays_behind() {
+    let copy = Copy::of(
+        Sqlite,
+        Sqlite,
+        "CREATE TABLE p (id INTEGER PRIMARY KEY); CREATE TABLE c (p REFERENCES p); CREATE VIEW v AS SELECT id FROM p",
+    );
+    copy.apply(&[
+        "PRAGMA foreign_keys = OFF; PRAGMA legacy_alter_table = ON",
+        "BEGIN; ALTER TABLE p RENAME TO old; CREATE TABLE p (id INTEGER PRIMARY KEY); INSERT INTO p VALUES (1); COMMIT",
+    ]);
+    copy.assert_same();
+    assert_eq!(copy.target.table("v"), ["1"]);
+}
+
+#[test]
 fn a_table_that_is_made_anew_while_only_another_extract_runs_brings_its_rows() {
     let copy = Copy::of(Sqlite, Sqlite, "CREATE TABLE a (n); CREATE TABLE b (n)");
     assert_eq!(

@@ -185,6 +185,14 @@ with_server! {
         assert_eq!(copy.source.whole_dump(), copy.target.whole_dump());
     }
 
+    fn children_keep_a_column_that_only_their_parent_drops() {
+        let copy = Copy::of(Postgres, Postgres,
+            "CREATE TABLE p (id int, a int, b int); CREATE TABLE c () INHERITS (p); CREATE TABLE g () INHERITS (c); INSERT INTO g VALUES (1, 2, 3)");
+        copy.apply(&["ALTER TABLE ONLY p DROP a", "ALTER TABLE p DROP b", "UPDATE c SET a = 4"]);
+        copy.assert_same();
+        assert_eq!(copy.target.table("g"), ["1|4"]);
+    }
+
     fn a_type_of_another_schema_is_followed() {
         let copy = Copy::between(Db::new(Postgres), Db::new(Postgres));
         copy.source.run("CREATE SCHEMA s; CREATE TYPE s.hue AS ENUM ('red'); CREATE TABLE t (h s.hue)");

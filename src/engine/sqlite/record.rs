@@ -13,7 +13,7 @@ use rusqlite::{Connection, params};
 use super::file::{OrFault, has_table, rows};
 use super::triggers::{DDL, NOW};
 use super::watch::{self, Names};
-use super::{NAME, SCHEMA, objects};
+use super::{NAME, SCHEMA, objects, text};
 use crate::lcr::TableName;
 use crate::lcr::schema::{Class, Difference, Object, SchemaChange};
 
@@ -169,6 +169,15 @@ fn compare(
             object.version = "rebuilt".into();
         }
         let after = unmatched.remove(object.id.as_str()).cloned();
+        // The target's text will follow a rename, which under `legacy_alter_table` the source's has not.
+        let still_named = after.iter().flat_map(|after| &after.needs).filter_map(|need| need.name.clone());
+        let unfollowed: Vec<_> = still_named
+            .filter_map(|name| renamed.get(&name.table).map(|now| (name, TableName::new(SCHEMA, now))))
+            .collect();
+        if !unfollowed.is_empty() && object.class != Class::Column {
+            object.definition = text::respell(&object.definition, &unfollowed);
+            object.version = "followed".into();
+        }
         differences
             .extend((after.as_ref() != Some(&object)).then_some(Difference { before: Some(object), after }));
     }

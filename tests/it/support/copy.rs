@@ -167,7 +167,16 @@ impl Db {
         };
         let output = server.program("pg_dump").args(["--schema-only", name]).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        // The names of PostgreSQL 18's NOT NULL constraints are not copied.
         let text = String::from_utf8(output.stdout).unwrap();
+        let mut words: Vec<&str> = text.split(' ').collect();
+        while let Some(at) = words
+            .windows(4)
+            .position(|run| run[0] == "CONSTRAINT" && run[2] == "NOT" && run[3].starts_with("NULL"))
+        {
+            words.drain(at..at + 2);
+        }
+        let text = words.join(" ");
         let lines: Vec<&str> =
             text.lines().filter(|line| !line.starts_with("--") && !line.starts_with('\\')).collect();
         lines

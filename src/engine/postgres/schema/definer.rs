@@ -21,6 +21,7 @@ pub struct PgDefiner<'a> {
     /// Whose postponed work this is.
     pub(super) group: String,
     pub(super) notices: Vec<String>,
+    inherited_drops: Vec<String>,
 }
 
 impl<'a> PgDefiner<'a> {
@@ -28,7 +29,13 @@ impl<'a> PgDefiner<'a> {
         connection.script(
             "SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL check_function_bodies = off; SET LOCAL enable_seqscan = on",
         )?;
-        Ok(Self { connection, greeting, group: group.to_owned(), notices: Vec::new() })
+        Ok(Self {
+            connection,
+            greeting,
+            group: group.to_owned(),
+            notices: Vec::new(),
+            inherited_drops: Vec::new(),
+        })
     }
 
     /// Runs `act`, and undoes it if it fails, leaving the transaction usable.
@@ -117,7 +124,32 @@ impl<'a> PgDefiner<'a> {
         if object.class == Class::ForeignKey {
             self.forget_postponed(object)?;
         }
+        let sql = "SELECT FROM pg_class WHERE oid = to_regclass($1) AND relkind = 'r' AND NOT relispartition";
+        if object.class == Class::Column && self.finds(sql, &[&parent(object)])? {
+            return self.drop_column(object);
+        }
         self.run(&statements::drop(object))
+    }
+
+    /// From its own table only, since the source's children may have kept theirs. Those that have not
+    /// come first, and must wait until they inherit it no more.
+    fn drop_column(&mut self, column: &Object) -> Result<()> {
+        let sql = format!("ALTER TABLE ONLY {} DROP COLUMN {}", parent(column), quote(&column.name));
+        if column.is_implied {
+            self.inherited_drops.push(sql)
+        } else {
+            self.run(&sql)?
+        }
+        loop {
+            let waiting = std::mem::take(&mut self.inherited_drops);
+            for sql in &waiting {
+                let is_refused = self.attempt(sql)?.is_some();
+                self.inherited_drops.extend(is_refused.then(|| sql.clone()));
+            }
+            if self.inherited_drops.len() == waiting.len() {
+                return Ok(());
+            }
+        }
     }
 
     fn rename(&mut self, from: &Object, to: &Object) -> Result<()> {
