@@ -1,14 +1,15 @@
 //! The coordinator's part in schema changes. One is a barrier: all that came before it is sent first,
 //! and its transaction commits by itself, so that nothing is routed by what the target was like before.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
+use super::cascade::Cascade;
 use super::coordinator::Coordinator;
 use super::ddl::{Report, Schemas, late};
 use crate::engine::{Fault, FaultKind, LoadKey, Note, Target};
 use crate::home::log;
 use crate::lcr::schema::SchemaChange;
-use crate::lcr::{Position, TableName};
+use crate::lcr::{Change, Position, Reference, TableName};
 
 impl Coordinator<'_> {
     /// Returns whether anything was done.
@@ -56,6 +57,10 @@ impl Coordinator<'_> {
             self.commit_early(|schemas, target| schemas.follow(labels, position, target))?;
         }
         self.hold_open()?;
+        if self.target.commits_at_ddl() && !change.differences.is_empty() {
+            self.commit_part()?;
+            self.target.begin_schema_change(LoadKey::of(self.options.group), position)?;
+        }
         self.postponed_until = self.postponed_until.max(Some(position));
         self.with_schemas(|schemas, target| schemas.follow(change, position, target)).map(drop).map_err(
             |error| {
@@ -63,6 +68,22 @@ impl Coordinator<'_> {
                 Fault::error(kind, format!("the schema change at position {position} failed: {error:#}"))
             },
         )
+    }
+
+    /// A cascade must see all rows before it, and so is a barrier too.
+    pub(super) fn cascade(&mut self, change: &Change<'_>, references: &[Reference]) -> Result<()> {
+        self.send_all_before()?;
+        self.hold_open()?;
+        let mut cascade = Cascade::new(&self.routes, change, references);
+        cascade.run(&mut *self.target).with_context(|| {
+            format!("the cascade to {} at position {} failed", change.table.name, change.position)
+        })?;
+        let reloads: Vec<TableName> = cascade.reloads.into_iter().collect();
+        if reloads.is_empty() {
+            Ok(())
+        } else {
+            self.follow(SchemaChange { reloads, ..SchemaChange::default() }, change.position)
+        }
     }
 
     /// For rows of `tables` that came before `change`, which is at `position`. Each call for the same

@@ -79,6 +79,8 @@ pub struct Coordinator<'a> {
     transaction: Option<Transaction>,
     /// Its last change so far.
     last_change: Option<LastChange>,
+    /// The one before that.
+    earlier_change: Option<LastChange>,
     /// It is too large to hold, and its first part is in the target's open transaction.
     is_part_sent: bool,
     gathered: Applied,
@@ -108,6 +110,7 @@ impl<'a> Coordinator<'a> {
             whole: 0,
             transaction: None,
             last_change: None,
+            earlier_change: None,
             is_part_sent: false,
             gathered: resume.clone(),
             settled: resume.clone(),
@@ -240,7 +243,10 @@ impl<'a> Coordinator<'a> {
         {
             return Ok(());
         }
-        self.last_change = Some(LastChange::of(change));
+        self.earlier_change = self.last_change.replace(LastChange::of(change));
+        if let Some(references) = &change.table.cascade {
+            return self.cascade(change, references);
+        }
         if change.op == Op::Ddl {
             let is_new = Some(change.position) > self.routes.schema_loaded_at();
             return if is_new { self.follow(SchemaChange::of(change)?, change.position) } else { Ok(()) };
@@ -296,6 +302,18 @@ impl<'a> Coordinator<'a> {
         self.is_part_sent = true;
         let Path::Netted(_, netting) = &mut self.path else { return Ok(()) };
         netting.put_back(&mut *self.target, &self.routes.all)
+    }
+
+    /// Commits all before the change at hand, for a target that is about to commit by itself. A
+    /// checkpoint inside a transaction has the location of the mark before it.
+    pub(super) fn commit_part(&mut self) -> Result<()> {
+        if let Some(last) = self.earlier_change {
+            (self.gathered.mark.position, self.gathered.last_change) = (last.position, Some(last));
+        }
+        self.store(self.gathered.clone(), false)?;
+        self.write_log();
+        self.settled.clone_from(&self.gathered);
+        Ok(())
     }
 
     /// Sends what there is of the open transaction, which must be all that the batch holds.

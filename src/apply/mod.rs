@@ -8,6 +8,7 @@
 mod barrier;
 mod batch;
 mod careful;
+mod cascade;
 mod checkpoint;
 mod conflict;
 mod coordinator;

@@ -97,7 +97,7 @@ impl Routes {
     }
 
     /// An unfinished load will bring every change.
-    fn loaded_at(&self, target: &TableName) -> Option<Position> {
+    pub fn loaded_at(&self, target: &TableName) -> Option<Position> {
         self.loads.get(&target.to_string()).map(|position| position.unwrap_or(Position::END))
     }
 

@@ -75,7 +75,7 @@ enum Subprogram {
 
 #[derive(Args)]
 struct Replicate {
-    /// A URL such as postgres://user@host/db, or sqlite:PATH
+    /// A URL such as postgres://user@host/db or mysql://user@host/db, or sqlite:PATH
     source: String,
     /// The same. A missing SQLite file is created
     target: String,

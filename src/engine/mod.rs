@@ -3,6 +3,7 @@
 
 mod definer;
 mod fault;
+mod mysql;
 mod postgres;
 mod snapshot;
 mod source;
@@ -10,6 +11,7 @@ mod sql;
 mod sqlite;
 mod target;
 mod unstreamed;
+mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -31,10 +33,18 @@ use crate::home::registry::Registration;
 use crate::lcr::Position;
 
 /// The first serves addresses that have no scheme.
-const ENGINES: [&dyn Engine; 2] = [&postgres::Postgres, &sqlite::Sqlite];
+const ENGINES: [&dyn Engine; 4] = [&postgres::Postgres, &mysql::Mysql, &sqlite::Sqlite, &mysql::Binlogs];
 
 trait Engine: Sync {
     fn scheme(&self) -> &'static str;
+    /// Whether a table's name means the same whichever of a server's databases the address names.
+    fn shares_names(&self) -> bool {
+        false
+    }
+    /// Whether moving a column's counter locks its table, while rows that are applied move it anyway.
+    fn locks_to_count(&self) -> bool {
+        false
+    }
     fn catalog(&self, database: &Database) -> Result<Box<dyn Catalog>>;
     fn capture(&self, database: &Database, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>>;
     fn snapshot(
@@ -43,14 +53,21 @@ trait Engine: Sync {
         capture: Option<&Registration>,
         readers: usize,
     ) -> Result<Snapshot>;
-    fn create_if_missing(&self, database: &Database) -> Result<()>;
-    fn is_missing(&self, database: &Database) -> Result<bool>;
+    /// On a server, a database's owner, encoding and locale are for the user to choose.
+    fn create_if_missing(&self, _: &Database) -> Result<()> {
+        Ok(())
+    }
+    fn is_missing(&self, _: &Database) -> Result<bool> {
+        Ok(false)
+    }
     fn end_of_backup(
         &self,
-        source: &Database,
-        copy: &Database,
-        capture: &Registration,
-    ) -> Result<Option<Position>>;
+        _source: &Database,
+        _copy: &Database,
+        _: &Registration,
+    ) -> Result<Option<Position>> {
+        Ok(None)
+    }
     fn target(&self, database: &Database, fire_triggers: bool) -> Result<Box<dyn Target>>;
 }
 
@@ -69,8 +86,8 @@ impl Database {
         let scheme = address.scheme.as_deref().unwrap_or(ENGINES[0].scheme());
         let engine = ENGINES.into_iter().find(|engine| engine.scheme() == scheme).ok_or_else(|| {
             anyhow!(
-                "{scheme}: is not a supported kind of database; use {}",
-                ENGINES.map(|engine| format!("{}:", engine.scheme())).join(" or ")
+                "{scheme}: is not a supported kind of database; use one of {}",
+                ENGINES.map(|engine| format!("{}:", engine.scheme())).join(", ")
             )
         })?;
         Ok(Self { engine, address, home: home.clone(), stop: Arc::default() })
@@ -107,6 +124,12 @@ impl Database {
         place(&self.address) == place(&other.address)
     }
 
+    /// Whether `other` is spelled so that each table's name must mean the same table in both.
+    pub fn has_tables_of(&self, other: &Self) -> bool {
+        let database = if self.engine.shares_names() { self } else { other }.address.database.clone();
+        self.is_same_as(&Self { address: Address { database, ..other.address.clone() }, ..other.clone() })
+    }
+
     pub fn catalog(&self) -> Result<Box<dyn Catalog>> {
         self.engine.catalog(self)
     }
@@ -117,6 +140,10 @@ impl Database {
 
     pub fn engine(&self) -> &'static str {
         self.engine.scheme()
+    }
+
+    pub fn locks_to_count(&self) -> bool {
+        self.engine.locks_to_count()
     }
 
     /// Whether there is no such database, and `create_if_missing` could make it.

@@ -44,6 +44,10 @@ pub trait Catalog: Unstreamed {
     /// What `Source::database` says of captures that are registered here.
     fn database(&self) -> String;
     fn default_schema(&self) -> String;
+    /// On a server where each schema is a database to its users, the one that the address names.
+    fn own_schema(&self) -> Option<String> {
+        None
+    }
     /// The same in two sessions only if they are on one database, by whatever route, and not on
     /// a copy of it.
     fn instance(&mut self) -> Result<String>;
@@ -73,7 +77,9 @@ pub trait Catalog: Unstreamed {
     fn objects(&mut self) -> Result<Vec<Object>>;
     /// Takes away, or puts back, whatever capture has on a table that would block its migration.
     /// Returns whether there was anything to do.
-    fn lift(&mut self, table: &TableName, is_lifted: bool) -> Result<bool>;
+    fn lift(&mut self, _: &TableName, _is_lifted: bool) -> Result<bool> {
+        Ok(false)
+    }
     /// A position that the capture reaches only after everything committed so far, also in tables
     /// that it has not found yet.
     fn barrier(&mut self, capture: &Registration, selection: &Selection) -> Result<Position>;
@@ -123,6 +129,8 @@ pub struct CaptureSpec<'a> {
     pub registration: &'a Registration,
     /// Capture yields what follows this mark, after proving that the source's history contains it.
     pub resume: &'a Mark,
+    /// No trail has got further than that.
+    pub is_level: bool,
     /// The source may yield more tables than these.
     pub selection: &'a Selection,
 }

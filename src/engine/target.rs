@@ -34,7 +34,7 @@ pub struct TargetTable {
 impl TargetTable {
     pub fn kind(&self, column: usize) -> Kind {
         match self.columns[column].accepts {
-            Accepts::Text(kind) => kind,
+            Accepts::Text(kind) | Accepts::Loose(kind) => kind,
             Accepts::Dynamic(_) => Kind::Dynamic,
         }
     }
@@ -266,6 +266,19 @@ pub trait Target {
     /// For changing the schema in the open transaction. It forgets the tables, and fails as `commit`
     /// would if one has changed.
     fn definer(&mut self, key: LoadKey<'_>) -> Result<Box<dyn Definer + '_>>;
+    /// Whether each edit of a definer commits the open transaction, and cannot be rolled back.
+    fn commits_at_ddl(&self) -> bool {
+        false
+    }
+    /// Such a target sees to it that the edits from here to the next checkpoint are made once, however
+    /// often they are begun for this position.
+    fn begin_schema_change(&mut self, _: LoadKey<'_>, _: Position) -> Result<()> {
+        Ok(())
+    }
+    /// It also drops here what was created outside a schema change, and never followed by a commit.
+    fn undo_creations(&mut self, _: LoadKey<'_>) -> Result<()> {
+        Ok(())
+    }
     /// Fails if the table cannot take rows in any order, or be emptied by itself.
     fn check_loadable(&self, table: &TargetTable) -> Result<()>;
     /// Lets the target's planner learn what a load has put in a table.

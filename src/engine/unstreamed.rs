@@ -1,6 +1,6 @@
 //! What an engine knows of the state that no change stream carries.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::lcr::TableName;
 use crate::lcr::schema::Object;
@@ -25,9 +25,15 @@ pub trait Unstreamed {
     /// Describes each transaction that has written, and has not ended.
     fn open_writers(&mut self) -> Result<Vec<String>>;
     /// Each is named by its number, and has its owner, grants and comment.
-    fn large_objects(&mut self) -> Result<Vec<Object>>;
+    fn large_objects(&mut self) -> Result<Vec<Object>> {
+        Ok(Vec::new())
+    }
     /// The next piece of it; empty at its end.
-    fn read_large_object(&mut self, object: &Object, offset: u64) -> Result<Vec<u8>>;
+    fn read_large_object(&mut self, _: &Object, _offset: u64) -> Result<Vec<u8>> {
+        bail!("the source has no large objects")
+    }
     /// The piece at offset 0 replaces any object of that number. Returns what was left out.
-    fn write_large_object(&mut self, object: &Object, offset: u64, piece: &[u8]) -> Result<Vec<String>>;
+    fn write_large_object(&mut self, _: &Object, _offset: u64, _piece: &[u8]) -> Result<Vec<String>> {
+        bail!("the target has no large objects; move them into bytea columns on the source")
+    }
 }

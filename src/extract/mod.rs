@@ -49,7 +49,12 @@ pub fn run(home: &Home, launch: &Launch) -> Result<()> {
 fn session(job: &Job<'_>, extract: &Extract, outputs: &mut Outputs<'_>, safe: &SafePoint<'_>) -> Result<()> {
     let resume = outputs.restart()?;
     let selection = Selection::of(&job.settings, &extract.capture.source.default_schema);
-    let spec = CaptureSpec { registration: &extract.capture, resume: &resume, selection: &selection };
+    let spec = CaptureSpec {
+        registration: &extract.capture,
+        resume: &resume,
+        is_level: outputs.are_level(),
+        selection: &selection,
+    };
     let mut capture = if extract.reads_tables {
         Box::new(Tables::open(job, &spec)?)
     } else {

@@ -120,11 +120,16 @@ impl<'a> Outputs<'a> {
         self.transaction = None;
         self.tally.drop_transaction();
         for output in &mut self.outputs {
-            (output.has_begun, output.idle) = (false, None);
+            output.has_begun = false;
             output.writer.restart()?;
         }
+        self.write_idle_marks()?;
         self.publish(false)?;
         Ok(self.least_mark())
+    }
+
+    pub fn are_level(&self) -> bool {
+        self.outputs.windows(2).all(|pair| pair[0].writer.mark().position == pair[1].writer.mark().position)
     }
 
     fn least_mark(&self) -> Mark {

@@ -7,7 +7,9 @@ use anyhow::{Result, anyhow, bail};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-const FORMS: &str = "write postgres://user@host:port/database, sqlite:PATH or database@host:port";
+const FORMS: &str = "write postgres://user@host:port/database, mysql://user@host:port/database, sqlite:PATH or database@host:port";
+/// These name a file or a folder.
+const PATH_SCHEMES: [&str; 2] = ["sqlite", "binlog"];
 
 /// Whatever is `None` is filled in by the engine, from the environment or its defaults.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -43,7 +45,7 @@ impl Address {
             return Ok(address);
         };
         let scheme = scheme.to_ascii_lowercase();
-        if scheme == "sqlite" {
+        if PATH_SCHEMES.contains(&scheme.as_str()) {
             address.database =
                 Some(rest.strip_prefix("//").unwrap_or(rest).to_owned()).filter(|path| !path.is_empty());
         } else {
@@ -51,7 +53,11 @@ impl Address {
                 rest.strip_prefix("//").ok_or_else(|| anyhow!("this is not a database address; {FORMS}"))?,
             )?;
         }
-        address.scheme = Some(if scheme == "postgresql" { "postgres".into() } else { scheme });
+        address.scheme = Some(match scheme.as_str() {
+            "postgresql" => "postgres".into(),
+            "mariadb" => "mysql".into(),
+            _ => scheme,
+        });
         Ok(address)
     }
 
@@ -72,8 +78,15 @@ impl Address {
 
     /// With what the environment says written into it, for processes that may be started without that.
     pub fn pinned(&self) -> Self {
-        if self.scheme.as_deref().is_some_and(|scheme| scheme != "postgres") {
-            return self.clone();
+        match self.scheme.as_deref() {
+            None | Some("postgres") => {}
+            Some("mysql") => {
+                return Self {
+                    password: self.password.clone().or(self.variable("MYSQL_PWD")),
+                    ..self.clone()
+                };
+            }
+            Some(_) => return self.clone(),
         }
         let options = ["sslmode", "sslrootcert", "sslcert", "sslkey", "options", "passfile"];
         let option =
@@ -96,7 +109,7 @@ impl Address {
         let encode = |text: &Option<String>| {
             utf8_percent_encode(text.as_deref().unwrap_or_default(), RESERVED).to_string()
         };
-        let Some(scheme) = self.scheme.as_deref().filter(|scheme| *scheme != "sqlite") else {
+        let Some(scheme) = self.scheme.as_deref().filter(|scheme| !PATH_SCHEMES.contains(scheme)) else {
             return self.to_string();
         };
         let user = self.user.as_ref().map_or(String::new(), |_| encode(&self.user) + "@");
@@ -179,7 +192,7 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let database = self.database.as_deref().unwrap_or_default();
         match self.scheme.as_deref() {
-            Some("sqlite") => return write!(f, "sqlite:{database}"),
+            Some(scheme) if PATH_SCHEMES.contains(&scheme) => return write!(f, "{scheme}:{database}"),
             Some(scheme) => write!(f, "{scheme}://")?,
             None => {}
         }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 pub use position::{Mark, Position};
 pub use row::{Row, Value, Values};
-pub use table::{Column, Definition, Kind, Table, TableName};
+pub use table::{Column, Definition, Effect, Kind, Reference, Table, TableName};
 pub use time::Time;
 
 /// One record of a change stream. A transaction is a `Begin`, its changes and a `Commit`.

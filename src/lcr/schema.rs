@@ -69,6 +69,10 @@ pub struct ColumnFacts {
     pub place: u32,
     pub kind: Option<Kind>,
     pub type_name: String,
+    /// The most characters of a text, digits of a decimal, or bytes of a signed integer.
+    pub size: Option<u32>,
+    /// A decimal's digits after the point.
+    pub scale: u32,
     pub not_null: bool,
     /// The default, if it is a constant.
     pub constant: Option<String>,
@@ -236,10 +240,8 @@ pub struct SchemaChange {
 
 /// What an [`Op::Ddl`] record has for a table: one column, which holds the change as JSON.
 static CARRIER: LazyLock<Arc<Table>> = LazyLock::new(|| {
-    let column =
-        Column { name: "change".into(), kind: Kind::Json, type_name: "json".into(), generated: false };
-    let name = TableName::new("redotrail", "ddl");
-    Table::new(Definition { name, partition: None, columns: vec![column], key: Vec::new() })
+    let columns = vec![Column::new("change", Kind::Json, "json", false)];
+    Table::new(Definition::new(TableName::new("redotrail", "ddl"), columns, Vec::new()))
 });
 
 impl SchemaChange {

@@ -48,6 +48,8 @@ pub enum Kind {
     HexBinary,
     Date,
     Time,
+    /// Hours, minutes and seconds, which may be negative or more than a day.
+    Duration,
     Timestamp,
     TimestampTz,
     Json,
@@ -66,6 +68,54 @@ pub struct Column {
     pub type_name: String,
     /// Computed by the source from other columns.
     pub generated: bool,
+    /// Its values may be ones that the kind does not allow: a zero date, or text with a NUL in it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_loose: bool,
+}
+
+impl Column {
+    pub fn new(name: impl Into<String>, kind: Kind, type_name: impl Into<String>, generated: bool) -> Self {
+        Self { name: name.into(), kind, type_name: type_name.into(), generated, is_loose: false }
+    }
+}
+
+/// What a foreign key does to the rows that refer to one that is deleted or gets another key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    Follow,
+    SetNull,
+}
+
+impl Effect {
+    pub(crate) fn in_sql(self) -> &'static str {
+        if self == Self::Follow { "CASCADE" } else { "SET NULL" }
+    }
+}
+
+/// A foreign key whose effects the source does not log.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reference {
+    pub child: TableName,
+    pub columns: Vec<String>,
+    pub parent: TableName,
+    pub referenced: Vec<String>,
+    pub on_delete: Option<Effect>,
+    pub on_update: Option<Effect>,
+}
+
+impl Reference {
+    /// Those of `all` that a change to `table` can set off, directly or through others.
+    pub(crate) fn below<'a>(table: &TableName, all: &'a [Self]) -> Vec<&'a Self> {
+        let mut found: Vec<&Self> = all.iter().filter(|reference| reference.parent == *table).collect();
+        let mut next = 0;
+        while let Some(above) = found.get(next).copied() {
+            let is_new = |reference: &&Self| reference.parent == above.child && !found.contains(reference);
+            found.extend(all.iter().filter(is_new).collect::<Vec<_>>());
+            next += 1;
+        }
+        found
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +127,21 @@ pub struct Definition {
     pub columns: Vec<Column>,
     /// The primary key as indexes into `columns`; empty if there is none.
     pub key: Vec<usize>,
+    /// If this is there, `columns` are those of one foreign key, and a change stands for all rows that
+    /// have its old values, however many. It lists the foreign keys that those rows set off in turn.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cascade: Option<Vec<Reference>>,
+}
+
+impl Definition {
+    pub fn new(name: TableName, columns: Vec<Column>, key: Vec<usize>) -> Self {
+        Self { name, partition: None, columns, key, cascade: None }
+    }
+
+    /// Where these columns are, if all are there.
+    pub(crate) fn places(&self, names: &[String]) -> Option<Vec<usize>> {
+        names.iter().map(|name| self.columns.iter().position(|column| column.name == *name)).collect()
+    }
 }
 
 /// A definition with an identity, so that what is worked out from it can be looked up cheaply.

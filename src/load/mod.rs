@@ -90,11 +90,12 @@ impl Load<'_> {
     fn attempt(&mut self, claim: &mut Claim<'_>, is_last_resort: bool) -> Result<()> {
         let link = self.link;
         let mut target = link.target.target(false)?;
+        target.undo_creations(link.key())?;
         let known =
             Checkpoint::load(&link.home, &link.reader.program())?.current.mark.map(|mark| mark.position);
         let is_first = matches!(self.wish.tables, Tables::All)
             && known.is_none()
-            && target.loads(link.key())?.is_empty();
+            && target.loads(link.key())?.values().all(Option::is_none);
         let catches_up = link.follows_ddl() && !is_first;
         let stopped =
             format!("{0} must be running, since it replicates the schema; START {0}", link.writer.program());
@@ -195,7 +196,7 @@ impl Load<'_> {
             settings: &link.applying,
             group: &link.replicat,
             taken: Some(&link.taken),
-            is_source: link.target.is_same_as(&link.source),
+            is_source: link.target.has_tables_of(&link.source),
             is_loading: true,
         };
         let target = link.target.target(link.applying.fire_triggers)?;

@@ -87,13 +87,18 @@ pub fn keep_moving(link: Link) -> mpsc::Sender<()> {
     let (alive, dropped) = mpsc::channel();
     std::thread::spawn(move || {
         let (mut source, mut warned, mut pause) = (None::<Box<dyn Catalog>>, HashSet::new(), FIRST_LOOK);
-        let mut last = (Vec::new(), Instant::now());
+        let (mut last, mut seen) = ((Vec::new(), Instant::now()), Vec::new());
         while dropped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
             let started = Instant::now();
             let mut look = || {
                 let mut catalog = source.take().map_or_else(|| link.source.catalog(), Ok)?;
-                let sequences = read(&link, &mut *catalog)?;
+                let mut sequences = read(&link, &mut *catalog)?;
                 source = Some(catalog);
+                // Such a counter is moved only once it has come to rest.
+                if link.target.locks_to_count() {
+                    let before = std::mem::replace(&mut seen, sequences.clone());
+                    sequences.retain(|sequence| sequence.column.is_none() || before.contains(sequence));
+                }
                 if sequences.is_empty() || sequences == last.0 && last.1.elapsed() < RECHECK_INTERVAL {
                     return Ok::<_, anyhow::Error>(Vec::new());
                 }

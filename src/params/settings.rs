@@ -49,6 +49,7 @@ pub struct Rule {
     pub ignored: Vec<Op>,
     pub key_columns: Vec<Identifier>,
     pub except_columns: Vec<Identifier>,
+    pub replaces_bad_values: bool,
 }
 
 impl Rule {
@@ -66,6 +67,7 @@ impl Rule {
             ignored: Vec::new(),
             key_columns: Vec::new(),
             except_columns: Vec::new(),
+            replaces_bad_values: false,
         }
     }
 }
@@ -219,6 +221,7 @@ impl Settings {
             ignored: self.ignored.clone(),
             key_columns: args.columns("KEYCOLS").to_vec(),
             except_columns: args.columns("COLSEXCEPT").to_vec(),
+            replaces_bad_values: args.has("REPLACEBADVALUES"),
         }));
         Ok(())
     }

@@ -100,7 +100,7 @@ impl<'a> Session<'a> {
         link: Option<&'a Link>,
         claim: &mut Claim<'_>,
     ) -> Result<Self> {
-        let is_source = link.is_some_and(|link| job.database.is_same_as(&link.source));
+        let is_source = link.is_some_and(|link| job.database.has_tables_of(&link.source));
         let options = Options {
             settings: &job.settings,
             group: replicat,

@@ -8,6 +8,8 @@ use crate::lcr::{Kind, Value};
 pub enum Accepts {
     /// Text for the column's own type to parse.
     Text(Kind),
+    /// The same, for a column that holds what a loose one may, but no infinite number or date.
+    Loose(Kind),
     /// Dynamic values, which the column may coerce.
     Dynamic(Affinity),
 }
@@ -26,7 +28,7 @@ const MAX_SHOWN_CHARS: usize = 80;
 
 pub fn is_verbatim(kind: Kind, accepts: Accepts) -> bool {
     match accepts {
-        Accepts::Text(wanted) => {
+        Accepts::Text(wanted) | Accepts::Loose(wanted) => {
             kind != Kind::Dynamic && (kind == wanted || wanted != Kind::HexBinary && kind != Kind::Boolean)
         }
         Accepts::Dynamic(affinity) => kind == Kind::Dynamic && affinity == Affinity::None,
@@ -58,7 +60,11 @@ pub fn convert(bytes: &[u8], kind: Kind, accepts: Accepts, out: &mut Vec<u8>) ->
         _ => Dynamic::Text(bytes),
     };
     match accepts {
-        Accepts::Text(wanted) => to_text(value, wanted, out),
+        Accepts::Loose(Kind::Text) if matches!(value, Dynamic::Text(_)) => {
+            Value::Bytes(if kind == Kind::Dynamic { &bytes[1..] } else { bytes }).append_to(out);
+            Ok(())
+        }
+        Accepts::Text(wanted) | Accepts::Loose(wanted) => to_text(value, wanted, out),
         Accepts::Dynamic(affinity) => to_dynamic(value, affinity, kind == Kind::Decimal, out),
     }
 }
@@ -83,7 +89,7 @@ fn to_text(value: Dynamic<'_>, wanted: Kind, out: &mut Vec<u8>) -> Result<(), St
             Value::append_parts(b"\\x", hex::encode(bytes).as_bytes(), out);
             return Ok(());
         }
-        Dynamic::Blob(_) => return Err("it is binary data; make the target column bytea".into()),
+        Dynamic::Blob(_) => return Err("it is binary data; make the target column bytea or a BLOB".into()),
         Dynamic::Text(text) if text.contains(&0) => {
             return Err("the text holds a NUL character; make the target column bytea".into());
         }

@@ -1,8 +1,12 @@
 //! Turns a source row into a target row: the target's columns, in its order and its form.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use anyhow::{Result, anyhow, bail};
 
 use super::convert::{self, Accepts};
+use super::limits::Limit;
+use crate::home::log;
 use crate::lcr::{Definition, Kind, Row, TableName, Value};
 use crate::params::{Identifier, Rule};
 
@@ -58,13 +62,35 @@ pub fn pairs<'a>(values: impl Iterator<Item = (&'a str, Value<'a>, Kind)>) -> St
     format!("({})", shown.join(", "))
 }
 
+/// The source column of a target column.
+#[derive(Debug, Clone, Copy)]
+struct Feed {
+    index: usize,
+    kind: Kind,
+    accepts: Accepts,
+    limit: Option<Limit>,
+}
+
+impl Feed {
+    fn is_verbatim(self) -> bool {
+        self.limit.is_none() && convert::is_verbatim(self.kind, self.accepts)
+    }
+}
+
+/// What REPLACEBADVALUES has done to one table.
+#[derive(Debug)]
+struct Replacements {
+    columns: Vec<String>,
+    count: AtomicU64,
+}
+
 #[derive(Debug)]
 pub struct Mapping {
     source_columns: usize,
-    /// For each target column: the source column that feeds it, its kind and the form wanted.
-    feeds: Vec<Option<(usize, Kind, Accepts)>>,
+    feeds: Vec<Option<Feed>>,
     /// The source row is already the target row.
     is_identity: bool,
+    replacements: Option<Replacements>,
 }
 
 impl Mapping {
@@ -78,7 +104,13 @@ impl Mapping {
             match Identifier::loose(&column.name).find(slots.iter().map(|slot| slot.name.as_str())) {
                 Some(found) if slots[found].generated => {}
                 Some(found) if feeds[found].is_none() => {
-                    feeds[found] = Some((index, column.kind, slots[found].accepts))
+                    let (kind, accepts) = (column.kind, slots[found].accepts);
+                    feeds[found] = Some(Feed {
+                        index,
+                        kind,
+                        accepts,
+                        limit: Limit::between(column.is_loose, kind, accepts),
+                    })
                 }
                 None if column.generated => {}
                 _ => bail!(
@@ -91,32 +123,52 @@ impl Mapping {
             }
         }
         let is_identity = slots.len() == source.columns.len()
-            && feeds.iter().enumerate().all(|(slot, feed)| {
-                feed.is_some_and(|(index, kind, accepts)| {
-                    index == slot && convert::is_verbatim(kind, accepts)
-                })
-            });
+            && feeds
+                .iter()
+                .enumerate()
+                .all(|(slot, feed)| feed.is_some_and(|feed| feed.index == slot && feed.is_verbatim()));
         if feeds.iter().all(Option::is_none) && !source.columns.is_empty() {
             return Err(anyhow!("no column of {} is mapped to {target}", source.name));
         }
-        Ok(Self { source_columns: source.columns.len(), feeds, is_identity })
+        let replacements = rule.replaces_bad_values.then(|| Replacements {
+            columns: slots.iter().map(|slot| format!("{target}.{}", slot.name)).collect(),
+            count: AtomicU64::new(0),
+        });
+        Ok(Self { source_columns: source.columns.len(), feeds, is_identity, replacements })
     }
 
     /// The source column that feeds a target column.
     pub fn source_of(&self, target_column: usize) -> Option<usize> {
-        self.feeds[target_column].map(|(index, ..)| index)
+        self.feeds[target_column].map(|feed| feed.index)
     }
 
     /// The target column of each source column, if every value passes as it is.
     pub fn verbatim_columns(&self) -> Option<Vec<usize>> {
         let fed_by = |column| {
-            self.feeds.iter().position(|feed| {
-                feed.is_some_and(|(index, kind, accepts)| {
-                    index == column && convert::is_verbatim(kind, accepts)
-                })
-            })
+            self.feeds
+                .iter()
+                .position(|feed| feed.is_some_and(|feed| feed.index == column && feed.is_verbatim()))
         };
         (0..self.source_columns).map(fed_by).collect()
+    }
+
+    /// The first, the tenth, the hundredth and so on are logged.
+    fn allow_replacing(&self, target_column: usize, reason: &str) -> Result<(), Misfit> {
+        let Some(Replacements { columns, count }) = &self.replacements else {
+            let reason =
+                format!("{reason}. Give the column a type that can, or add REPLACEBADVALUES to the MAP");
+            return Err(Misfit { target_column, reason });
+        };
+        let (count, column) = (count.fetch_add(1, Ordering::Relaxed) + 1, &columns[target_column]);
+        if 10_u64.pow(count.ilog10()) == count {
+            log::event(
+                log::ATTENTION,
+                format_args!(
+                    "A value for {column} is replaced, since {reason}; {count} so far in this table."
+                ),
+            );
+        }
+        Ok(())
     }
 
     /// Appends the target's form of `row` to `out`. The empty row stays empty.
@@ -128,7 +180,7 @@ impl Mapping {
         }
         let (mut values, mut next) = (row.values(self.source_columns), 0);
         for (target_column, feed) in self.feeds.iter().enumerate() {
-            let Some((index, kind, accepts)) = *feed else {
+            let Some(Feed { index, kind, accepts, limit }) = *feed else {
                 Value::Absent.append_to(out);
                 continue;
             };
@@ -136,10 +188,14 @@ impl Mapping {
                 (values, next) = (row.values(self.source_columns), 0);
             }
             match values.nth(index - next).unwrap_or(Value::Absent) {
-                Value::Bytes(bytes) => {
-                    convert::convert(bytes, kind, accepts, out)
-                        .map_err(|reason| Misfit { target_column, reason })?;
-                }
+                Value::Bytes(bytes) => match limit.and_then(|limit| Some((limit, limit.breach(bytes)?))) {
+                    Some((limit, reason)) => {
+                        self.allow_replacing(target_column, reason)?;
+                        limit.append_replacement(bytes, out);
+                    }
+                    None => convert::convert(bytes, kind, accepts, out)
+                        .map_err(|reason| Misfit { target_column, reason })?,
+                },
                 other => other.append_to(out),
             }
             next = index + 1;

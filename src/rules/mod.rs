@@ -2,6 +2,7 @@
 
 mod convert;
 mod ddl;
+mod limits;
 mod mapping;
 mod selection;
 

@@ -73,11 +73,12 @@ impl Cutover<'_> {
         let synced = sequences::sync(link)?;
         self.verdict.done.push(format!("Sequences: {} are at or past the source's.", synced.found));
         self.verdict.problems.extend(synced.problems);
-        let outside: Vec<String> = link
-            .source
-            .catalog()?
+        let mut source = link.source.catalog()?;
+        let own_schema = source.own_schema();
+        let outside: Vec<String> = source
             .tables()?
             .iter()
+            .filter(|table| own_schema.as_ref().is_none_or(|own| *own == table.name.schema))
             .filter(|table| !link.carries(&table.name))
             .map(|table| table.name.to_string())
             .collect();

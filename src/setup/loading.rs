@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{lock_stopped, replicats};
+use super::{lock_stopped, preflight, replicats};
 use crate::engine::Claim;
 use crate::home::process::{self, State};
 use crate::home::registry::Registry;
@@ -55,7 +55,7 @@ pub fn export(link: &Link, command: &str) -> Result<Position> {
 pub fn join(link: &Link) -> Result<Position> {
     let (capture, mut target) = (&link.extract.capture, link.target.catalog()?);
     ensure!(
-        link.source.catalog()?.instance()? != target.instance()?,
+        !preflight::is_one_database(&mut *link.source.catalog()?, &mut *target)?,
         "the target is the source itself. Correct TARGETDB"
     );
     let checkpoints = target.checkpoints()?.unwrap_or_default();

@@ -32,6 +32,10 @@ impl Problems {
     }
 }
 
+pub fn is_one_database(source: &mut dyn Catalog, target: &mut dyn Catalog) -> Result<bool> {
+    Ok(source.instance()? == target.instance()? && source.own_schema() == target.own_schema())
+}
+
 /// Both databases' settings and privileges. Returns those of the source's `objects` that the target is to have.
 pub fn check_access(
     design: &Design,
@@ -45,14 +49,15 @@ pub fn check_access(
     let objects = load::wanted(objects, &taken, &maps);
     if let Some(target) = target {
         problems.add("Target", target.target_problems(&objects)?);
-        let is_source = source.instance()? == target.instance()?;
+        let is_source = is_one_database(source, target)?;
         problems
             .add("Target", is_source.then(|| "it is the source itself. Name another database.".to_owned()));
     }
     Ok(objects)
 }
 
-/// Creates the missing schema in a transaction that is rolled back, and looks at the tables that are there already.
+/// Creates the missing schema in a transaction that is rolled back, where the target can do that, and
+/// looks at the tables that are there already.
 pub fn rehearse(
     home: &Home,
     design: &Design,
@@ -101,8 +106,11 @@ pub fn rehearse(
     let Some(target) = &mut target else { return Ok(()) };
     let schemas =
         Schemas { maps: &maps, taken: None, settings: &settings, key: LoadKey::of_capture("rehearsal") };
-    let (report, _) = schemas.create(engine, objects.clone(), &mut **target)?;
-    if report.refused.is_empty() {
+    let refused = match target.commits_at_ddl() {
+        true => Vec::new(),
+        false => schemas.create(engine, objects.clone(), &mut **target)?.0.refused,
+    };
+    if refused.is_empty() {
         let columns = objects
             .into_iter()
             .filter(|object| object.class == Class::Column && object.depth == 0 && object.table.is_some());
@@ -126,6 +134,6 @@ pub fn rehearse(
             );
         }
     }
-    problems.add("Target", report.refused);
+    problems.add("Target", refused);
     target.rollback()
 }

@@ -11,7 +11,7 @@ use super::files::{Design, Names, spell, spell_table};
 use super::preflight::{self, Problems};
 use super::replicats::Begin;
 use super::{NewGroup, extracts, loading, replicats, running, wait};
-use crate::engine::{Catalog, Database};
+use crate::engine::{Catalog, Database, TableInfo};
 use crate::home::address::Address;
 use crate::home::registry::{Group, Registry, Stage};
 use crate::home::{GroupName, Home};
@@ -150,7 +150,8 @@ fn check(home: &Home, request: &Request, names: &Names, notices: &mut Vec<String
     );
     let mut design = None;
     if let (Some(source), Some(from)) = (&source, &mut from) {
-        let is_native = target.as_ref().is_none_or(|target| target.engine() == source.engine());
+        let keeps_schemas = from.own_schema().is_none()
+            && target.as_ref().is_none_or(|target| target.engine() == source.engine());
         let target_schema = to.as_ref().map_or("main".into(), |to| to.default_schema());
         let objects = from.objects()?;
         let drawn = draw(
@@ -158,7 +159,7 @@ fn check(home: &Home, request: &Request, names: &Names, notices: &mut Vec<String
             names,
             &mut **from,
             &objects,
-            (!is_native).then_some(&target_schema),
+            (!keeps_schemas).then_some(&target_schema),
             notices,
             &mut problems,
         )?;
@@ -187,7 +188,7 @@ fn check(home: &Home, request: &Request, names: &Names, notices: &mut Vec<String
     }
 }
 
-/// `one_schema` is the target's, if it is another engine: all tables then go there, those of other
+/// `one_schema` is the target's, if it is another engine or a schema is a database there: all tables then go there, those of other
 /// schemas than the main one under a prefix.
 fn draw(
     request: &Request,
@@ -211,10 +212,12 @@ fn draw(
         .zip(&patterns)
         .filter(|(_, pattern)| !all.iter().any(|table| pattern.matches(&table.name)));
     problems.add("Source", idle.map(|(name, _)| format!("--table {name} matches no table.")));
-    let chosen: Vec<_> = all
-        .iter()
-        .filter(|table| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&table.name)))
-        .collect();
+    let own_schema = source.own_schema();
+    let is_chosen = |table: &&TableInfo| match &patterns[..] {
+        [] => own_schema.as_ref().is_none_or(|own| *own == table.name.schema),
+        patterns => patterns.iter().any(|pattern| pattern.matches(&table.name)),
+    };
+    let chosen: Vec<_> = all.iter().filter(is_chosen).collect();
     let mut schemas: BTreeSet<&String> = chosen.iter().map(|table| &table.name.schema).collect();
     schemas.extend(schemas.is_empty().then_some(&default_schema));
     let mut tables: Vec<String> = match (&request.tables[..], one_schema) {

@@ -72,7 +72,7 @@ const DATABASES: &[Opt] = &[
     opt(
         "SOURCEDB",
         Takes::Text("database"),
-        "A URL such as postgres://user@host/db or sqlite:PATH, or db@host:port.",
+        "A URL such as postgres://user@host/db, mysql://user@host/db or sqlite:PATH, or db@host:port.",
     ),
     opt("TARGETDB", Takes::Text("database"), "The same."),
 ];

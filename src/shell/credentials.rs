@@ -22,7 +22,10 @@ pub fn delete_store(shell: &mut Shell, call: &Call) -> Result<Reply> {
 
 /// A URL, `user@database`, or a user's name.
 fn login(text: &str) -> Result<Address> {
-    let is_url = |text: &str| text.contains("://") || text.to_lowercase().starts_with("sqlite:");
+    let is_url = |text: &str| {
+        text.contains("://")
+            || ["sqlite:", "binlog:"].iter().any(|scheme| text.to_lowercase().starts_with(scheme))
+    };
     match text.split_once('@') {
         Some((user, url)) if !is_url(user) && is_url(url) => {
             Ok(Address { user: Some(user.to_owned()), ..Address::parse(url)? })

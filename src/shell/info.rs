@@ -228,11 +228,9 @@ impl<'a> Look<'a> {
         lines.push(labelled("Report file", home.report_file(program.name()).display()));
         lines.push(labelled("Parameter file", group.parameter_file(home).display()));
         lines.push(labelled("Checkpoint file", Checkpoint::path(home, &program).display()));
-        lines.extend(
-            group.replicat().map(|_| {
-                labelled("Checkpoint table", "redotrail.checkpoints (SQLite: redotrail_checkpoints)")
-            }),
-        );
+        lines.extend(group.replicat().map(|_| {
+            labelled("Checkpoint table", "redotrail.checkpoints (MySQL and SQLite: redotrail_checkpoints)")
+        }));
         lines.push(labelled("Process file", process::file(home, &program).display()));
         lines.push(labelled("Error log", home.error_log().display()));
         lines

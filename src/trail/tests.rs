@@ -94,7 +94,7 @@ impl Fixture {
         let mut trail = Trail::at(&folder.path().join("aa"));
         trail.disk = disk.clone();
         let name = TableName::new("s", "t");
-        let table = Table::new(Definition { name, partition: None, columns: vec![], key: vec![] });
+        let table = Table::new(Definition::new(name, vec![], vec![]));
         Self { trail, disk, table, _folder: folder }
     }
 

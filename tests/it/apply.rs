@@ -70,7 +70,7 @@ fn odd_identifiers_arrive(source: Engine, target: Engine) {
         [r#""a ""b"".c""#, r#""select""#, r#""Größe 表""#, r#""x'); DROP TABLE y; --""#, r#""MiXed%s$1*""#];
     let create = |table| {
         format!(
-            r#"CREATE TABLE {table} ("order" integer PRIMARY KEY, "a.b ""c""" text UNIQUE, "é'?\" text, t text, u text);"#
+            r#"CREATE TABLE {table} ("order" integer PRIMARY KEY, "a.b ""c""" varchar(9) UNIQUE, "é'?\" text, t text, u text);"#
         )
     };
     let pipeline = Pipeline::with_schema(source, target, &tables.map(create).concat());
@@ -123,12 +123,15 @@ on_every_pair!(
 fn family(engine: Engine) -> String {
     let trigger = match engine {
         Sqlite => "CREATE TRIGGER note AFTER INSERT ON parent BEGIN INSERT INTO audit VALUES (NEW.id); END",
+        Engine::Mariadb | Engine::Mysql => {
+            "CREATE TRIGGER note AFTER INSERT ON parent FOR EACH ROW IF @redotrail_applying IS NULL THEN INSERT INTO audit VALUES (NEW.id); END IF"
+        }
         Postgres => "CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO audit VALUES (NEW.id); RETURN NEW; END';
                      CREATE TRIGGER note AFTER INSERT ON parent FOR EACH ROW EXECUTE FUNCTION note()",
     };
     format!(
         "CREATE TABLE parent (id integer PRIMARY KEY); CREATE TABLE audit (id integer);
-         CREATE TABLE child (id integer PRIMARY KEY, parent integer REFERENCES parent ON DELETE CASCADE); {trigger}"
+         CREATE TABLE child (id integer PRIMARY KEY, parent integer REFERENCES parent (id) ON DELETE CASCADE); {trigger}"
     )
 }
 
@@ -221,6 +224,8 @@ fn a_type_changed_on_the_target_is_not_written_as_the_old_one(engine: Engine) {
     pipeline.apply(&["INSERT INTO t VALUES ('1')"]);
     pipeline.target.run(if engine == Sqlite {
         "DROP TABLE t; CREATE TABLE t (z text); INSERT INTO t VALUES ('1')"
+    } else if engine.is_like_mysql() {
+        "ALTER TABLE t MODIFY z text"
     } else {
         "ALTER TABLE t ALTER z TYPE text"
     });
@@ -335,7 +340,7 @@ fn both_paths_give_the_source_s_result(source: Engine, target: Engine) {
     let tables = |prefix: &str| {
         format!(
             "CREATE TABLE {prefix}keyed (id integer PRIMARY KEY, seat integer UNIQUE, v integer);
-             CREATE TABLE {prefix}pairs (a integer, b text, v integer, PRIMARY KEY (a, b)); CREATE TABLE {prefix}loose (a integer, v integer);"
+             CREATE TABLE {prefix}pairs (a integer, b varchar(9), v integer, PRIMARY KEY (a, b)); CREATE TABLE {prefix}loose (a integer, v integer);"
         )
     };
     let pipeline =

@@ -19,7 +19,7 @@ pub const BANK: &str = "
     CREATE TABLE pgbench_branches (bid integer PRIMARY KEY, bbalance integer, filler text);
     CREATE TABLE pgbench_tellers (tid integer PRIMARY KEY, bid integer, tbalance integer, filler text);
     CREATE TABLE pgbench_accounts (aid integer PRIMARY KEY, bid integer, abalance integer, filler text);
-    CREATE TABLE pgbench_history (tid integer, bid integer, aid integer, delta integer, mtime timestamp, filler text);
+    CREATE TABLE pgbench_history (tid integer, bid integer, aid integer, delta integer, mtime timestamp NULL, filler text);
     INSERT INTO pgbench_branches VALUES (1, 0, NULL);
     WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10) INSERT INTO pgbench_tellers SELECT i, 1, 0, NULL FROM n;
     WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 100000) INSERT INTO pgbench_accounts SELECT i, 1, 0, '' FROM n;";
@@ -31,7 +31,7 @@ const SUMS: &str = "SELECT (SELECT sum(abalance) FROM pgbench_accounts), (SELECT
 pub fn write_load(source: &Db, is_done: &AtomicBool) {
     let mut random = fastrand::Rng::with_seed(1);
     while !is_done.load(Relaxed) {
-        if !source.is_sqlite() {
+        if source.engine() == Postgres {
             let mut pgbench = source.server().program("pgbench");
             pgbench
                 .args(["-n", "-c", "2", "-t", "200", "-R", "1500", "shop"])
@@ -41,15 +41,18 @@ pub fn write_load(source: &Db, is_done: &AtomicBool) {
                 .unwrap();
             continue;
         }
-        let mut session = source.session();
+        let (Ok(mut session), begin) = (source.try_session(), if source.is_sqlite() { "BEGIN IMMEDIATE" } else { "BEGIN" }) else { continue };
         for _ in 0..100 {
             let (aid, tid, delta) = (random.u32(1..=100_000), random.u32(1..=10), random.i32(-5000..5000));
-            session.run(&format!(
-                "BEGIN IMMEDIATE; UPDATE pgbench_accounts SET abalance = abalance + {delta} WHERE aid = {aid};
+            let outcome = session.try_run(&format!(
+                "{begin}; UPDATE pgbench_accounts SET abalance = abalance + {delta} WHERE aid = {aid};
                  UPDATE pgbench_tellers SET tbalance = tbalance + {delta} WHERE tid = {tid};
                  UPDATE pgbench_branches SET bbalance = bbalance + {delta};
-                 INSERT INTO pgbench_history VALUES ({tid}, 1, {aid}, {delta}, datetime(), NULL); COMMIT"
+                 INSERT INTO pgbench_history VALUES ({tid}, 1, {aid}, {delta}, CURRENT_TIMESTAMP, NULL); COMMIT"
             ));
+            if outcome.is_err() {
+                break;
+            }
             std::thread::sleep(Duration::from_micros(500));
         }
     }
@@ -123,7 +126,7 @@ fn a_transaction_cut_by_a_kill_arrives_whole_and_once(engine: Engine) {
     let schema = "CREATE TABLE t (n integer, pad text)";
     let pipeline =
         Pipeline::planned(engine, engine, [schema; 2], &Plan { manager: MANAGER, ..Plan::default() });
-    let pad = if engine == Sqlite { "hex(randomblob(16))" } else { "md5(i::text)" };
+    let pad = if engine == Sqlite { "hex(randomblob(16))" } else { "md5(i || '')" };
     pipeline.source.run(&format!("WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {ROWS}) INSERT INTO t SELECT i, {pad} FROM n"));
     eventually("the transaction spans files", || pipeline.trail_files().len() > 1);
     pipeline.kill("ext1");
@@ -218,10 +221,12 @@ fn restart_servers(pipeline: &Pipeline, await_progress: &dyn Fn()) {
     let servers: Vec<_> = [&pipeline.source, &pipeline.target]
         .into_iter()
         .filter(|db| !db.is_sqlite())
-        .map(Db::server)
         .collect();
     for round in 0..6 {
-        servers[round % servers.len()].restart("immediate");
+        match servers[round % servers.len()] {
+            Db::Mysql(server, _) => server.restart(""),
+            db => db.server().restart("immediate"),
+        }
         await_progress();
     }
 }
@@ -237,6 +242,14 @@ with_server! {
 
     fn server_crashes_lose_and_repeat_nothing_sqlite_to_postgres() {
         under_load(Sqlite, Postgres, restart_servers);
+    }
+
+    fn server_crashes_lose_and_repeat_nothing_mariadb_to_mysql8() {
+        under_load(Engine::Mariadb, Engine::Mysql, restart_servers);
+    }
+
+    fn server_crashes_lose_and_repeat_nothing_mysql8_to_mariadb() {
+        under_load(Engine::Mysql, Engine::Mariadb, restart_servers);
     }
 
     fn the_trail_is_purged_only_behind_what_the_target_has_flushed() {

@@ -4,7 +4,11 @@ use crate::support::Engine::{Postgres, Sqlite};
 use crate::support::*;
 
 fn counted(source: Engine) -> String {
-    let key = if source == Sqlite { "INTEGER PRIMARY KEY AUTOINCREMENT" } else { "serial PRIMARY KEY" };
+    let key = match source {
+        Sqlite => "INTEGER PRIMARY KEY AUTOINCREMENT",
+        Postgres => "serial PRIMARY KEY",
+        _ => "integer AUTO_INCREMENT PRIMARY KEY",
+    };
     format!("CREATE TABLE t (id {key}, n integer); INSERT INTO t (n) VALUES (1)")
 }
 

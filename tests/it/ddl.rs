@@ -11,7 +11,7 @@ fn tables_columns_and_indexes_are_followed_in_order_with_the_rows(source: Engine
     let copy = Copy::of(
         source,
         target,
-        "CREATE TABLE t (id integer PRIMARY KEY, a text); INSERT INTO t VALUES (1, 'x')",
+        "CREATE TABLE t (id integer PRIMARY KEY, a varchar(9)); INSERT INTO t VALUES (1, 'x')",
     );
     for statements in [
         &[
@@ -27,7 +27,7 @@ fn tables_columns_and_indexes_are_followed_in_order_with_the_rows(source: Engine
         &[
             "ALTER TABLE t RENAME TO u",
             "INSERT INTO u VALUES (3, 'v', 4)",
-            "CREATE TABLE t (n integer REFERENCES u)",
+            "CREATE TABLE t (n integer REFERENCES u (id))",
             "INSERT INTO t VALUES (3)",
         ],
     ] {
@@ -36,7 +36,7 @@ fn tables_columns_and_indexes_are_followed_in_order_with_the_rows(source: Engine
     }
     assert!(has_index(&copy.target, "by_c") && !copy.log().contains("to be loaded again"));
     assert!(copy.target.session().try_run("INSERT INTO u VALUES (9, 'q', NULL)").is_err());
-    copy.source.run_each(&["DROP INDEX by_c", "UPDATE u SET c = 'same'", "DROP TABLE t"]);
+    copy.source.run_each(&[&copy.source.drop_index("by_c", "u"), "UPDATE u SET c = 'same'", "DROP TABLE t"]);
     copy.assert_same();
     assert!(!has_index(&copy.target, "by_c"));
 }

@@ -22,7 +22,7 @@ fn statement(random: &mut Rng, source: &Db, step: u32) -> String {
         format!("ALTER TABLE {t} RENAME TO {other}"),
         format!("CREATE INDEX {i} ON {t} ({c})"),
         format!("CREATE UNIQUE INDEX {i} ON {t} ({c})"),
-        format!("DROP INDEX {i}"),
+        source.drop_index(&i, &t),
         format!("DELETE FROM {t} WHERE id % 7 = {}", n % 7),
     ];
     choices.extend((n < 20).then(|| format!("DROP TABLE {t}")));
@@ -30,11 +30,26 @@ fn statement(random: &mut Rng, source: &Db, step: u32) -> String {
         choices.push(format!("INSERT INTO {t} (id, {c}) VALUES ({step}, {n}), ({}, {step})", step + 10_000));
         choices.push(format!("UPDATE {t} SET {c} = {n} + id WHERE id % 2 = {}", n % 2));
     }
-    match source.is_sqlite() {
-        true => choices.push(format!(
+    match source.engine() {
+        Engine::Mariadb | Engine::Mysql => choices.extend([
+            format!("ALTER TABLE {t} DROP {c}"),
+            format!("ALTER TABLE {t} ADD {c} integer DEFAULT {n} {}", ["FIRST", "AFTER id"][n as usize % 2]),
+            format!("ALTER TABLE {t} MODIFY {c} {}", ["bigint", "integer NOT NULL", "smallint DEFAULT 3 FIRST"][n as usize % 3]),
+            format!("ALTER TABLE {t} CHANGE {c} {d} integer, CHANGE {d} {c} bigint"),
+            format!("ALTER TABLE {t} DROP {c}, ADD {c} integer DEFAULT {n}, ADD KEY ({d}, id)"),
+            format!("ALTER TABLE {t} ALTER {c} SET DEFAULT {n}"),
+            format!("ALTER TABLE {t} ADD CONSTRAINT k{} CHECK ({c} >= {})", n % 2, n % 3),
+            format!("ALTER TABLE {t} ADD CONSTRAINT k{} FOREIGN KEY ({c}) REFERENCES {other} (id) ON DELETE CASCADE", n % 2),
+            format!("ALTER TABLE {t} DROP CONSTRAINT k{}", n % 2),
+            format!("ALTER TABLE {t} RENAME INDEX {i} TO i{}", n % 4),
+            format!("RENAME TABLE {t} TO aside, {other} TO {t}, aside TO {other}"),
+            format!("CREATE TABLE {t} LIKE {other}"),
+            format!("TRUNCATE {t}"),
+        ]),
+        Engine::Sqlite => choices.push(format!(
             "CREATE TABLE rebuilt (id integer PRIMARY KEY, {c} integer, c9 text); INSERT INTO rebuilt SELECT id, id + {n}, 'r' FROM {t}; DROP TABLE {t}; ALTER TABLE rebuilt RENAME TO {t}"
         )),
-        false => choices.extend([
+        Engine::Postgres => choices.extend([
             format!("ALTER TABLE {t} DROP {c}"),
             format!("ALTER TABLE {t} ADD {c} integer DEFAULT (random() * 99)::int"),
             format!("ALTER TABLE {t} ALTER {c} TYPE {} USING {c} + {n}", ["bigint", "integer"][n as usize % 2]),

@@ -111,11 +111,11 @@ fn replace_never_empties_the_source(engine: Engine) {
     db.run("CREATE TABLE t (n integer); INSERT INTO t VALUES (1)");
     let pipeline = Pipeline::add(Home::new(), db.clone(), db, &Plan::default());
     match engine {
-        Postgres => pipeline.edit("rep1", "127.0.0.1", "localhost"),
         Sqlite => {
             std::os::unix::fs::symlink(pipeline.source.file(), pipeline.root.join("link.db")).unwrap();
             pipeline.edit("rep1", &pipeline.source.url(), "sqlite:link.db");
         }
+        _ => pipeline.edit("rep1", "127.0.0.1", "localhost"),
     }
     assert_has(&pipeline.fails("LOAD REPLICAT rep1, REPLACE"), &["mapped onto itself"]);
     assert_eq!(pipeline.source.table("t"), ["1"]);

@@ -1,11 +1,11 @@
-//! Tests of the real binary. Those that need a PostgreSQL server are ignored unless `tests/run`,
-//! which provides one, runs them.
+//! Tests of the real binary. Those that need a server are ignored unless `tests/run`, which provides
+//! them, runs them. Those that need MySQL itself, and not MariaDB, have `mysql8` in their names.
 
-/// Makes each function a module of four tests, one for each pair of engines.
+/// Makes each function a module of nine tests, one for each pair of engines. MySQL and MariaDB take turns.
 macro_rules! on_every_pair {
     ($($claim:ident),* $(,)?) => {$(
         mod $claim {
-            use crate::support::Engine::{Postgres, Sqlite};
+            use crate::support::Engine::{Mariadb, Mysql, Postgres, Sqlite};
 
             #[test]
             fn sqlite_to_sqlite() {
@@ -16,12 +16,17 @@ macro_rules! on_every_pair {
                 fn postgres_to_postgres() { super::$claim(Postgres, Postgres); }
                 fn postgres_to_sqlite() { super::$claim(Postgres, Sqlite); }
                 fn sqlite_to_postgres() { super::$claim(Sqlite, Postgres); }
+                fn mariadb_to_postgres() { super::$claim(Mariadb, Postgres); }
+                fn postgres_to_mysql8() { super::$claim(Postgres, Mysql); }
+                fn mysql8_to_mysql8() { super::$claim(Mysql, Mysql); }
+                fn mariadb_to_sqlite() { super::$claim(Mariadb, Sqlite); }
+                fn sqlite_to_mariadb() { super::$claim(Sqlite, Mariadb); }
             }
         }
     )*};
 }
 
-/// Makes each function a module of two tests, one for each engine.
+/// Makes each function a module of three tests, one for each engine.
 macro_rules! on_each_engine {
     ($($claim:ident),* $(,)?) => {$(
         mod $claim {
@@ -32,6 +37,19 @@ macro_rules! on_each_engine {
 
             with_server! {
                 fn postgres() { super::$claim(crate::support::Engine::Postgres); }
+                fn mariadb() { super::$claim(crate::support::Engine::Mariadb); }
+            }
+        }
+    )*};
+}
+
+/// Makes each function a module of two tests, for MariaDB and for MySQL.
+macro_rules! on_both_mysqls {
+    ($($claim:ident),* $(,)?) => {$(
+        mod $claim {
+            with_server! {
+                fn mariadb() { super::$claim(crate::support::Engine::Mariadb); }
+                fn mysql8() { super::$claim(crate::support::Engine::Mysql); }
             }
         }
     )*};
@@ -40,7 +58,7 @@ macro_rules! on_each_engine {
 macro_rules! with_server {
     ($($test:item)*) => {$(
         #[test]
-        #[ignore = "needs PostgreSQL: tests/run"]
+        #[ignore = "needs a server: tests/run"]
         $test
     )*};
 }

@@ -10,9 +10,9 @@ use crate::support::*;
 pub const SHOP: &str = include_str!("shop.sql");
 
 /// Kills the command once it has emptied the tables, and before it has finished them.
-fn kill_during_the_load(copy: &Copy) {
+pub fn kill_during_the_load(copy: &Copy) {
     let mut command = copy.binary().args(copy.arguments(&[])).stdout(Stdio::null()).spawn().unwrap();
-    let loads = if copy.target.is_sqlite() { "redotrail_loads" } else { "redotrail.loads" };
+    let loads = if copy.target.engine() == Postgres { "redotrail.loads" } else { "redotrail_loads" };
     let (mut watcher, unfinished) =
         (copy.target.session(), format!("SELECT 1 FROM {loads} WHERE position IS NULL"));
     while watcher.try_rows(&unfinished).unwrap_or_default().is_empty() {
@@ -27,7 +27,7 @@ fn a_busy_database_is_copied_though_the_command_is_killed(source: Engine, target
     under_writes(&copy.source, |await_writes| {
         kill_during_the_load(&copy);
         assert_has(&copy.fails("START rmain"), &["run the redotrail replicate command again"]);
-        copy.source.run("CREATE TABLE later (n integer); INSERT INTO later VALUES (1); ALTER TABLE pgbench_accounts ADD note text DEFAULT 'x'");
+        copy.source.run("CREATE TABLE later (n integer); INSERT INTO later VALUES (1); ALTER TABLE pgbench_accounts ADD note varchar(9) DEFAULT 'x'");
         assert_has(
             &copy.replicate(&[]),
             &["EXTRACT EMAIN and REPLICAT RMAIN", "info all", "remove configuration MAIN"],
@@ -50,7 +50,7 @@ fn removal_leaves_both_databases_as_they_were_but_for_the_data(source: Engine, t
     assert_eq!(copy.source.whole_dump(), before);
     assert!(!copy.target.whole_dump().concat().contains("redotrail"));
     assert_eq!(copy.target.table("bare"), ["1"]);
-    assert!(source == Sqlite || copy.source.rows("SELECT FROM pg_replication_slots").is_empty());
+    assert!(source != Postgres || copy.source.rows("SELECT FROM pg_replication_slots").is_empty());
     assert_eq!((copy.pid("mgr"), copy.read("dirprm/eshop.prm")), (None, String::new()));
     assert_eq!(std::fs::read_dir(copy.root.join("dirdat")).unwrap().count(), 0);
     copy.target.run("DELETE FROM bare");
@@ -60,7 +60,7 @@ fn removal_leaves_both_databases_as_they_were_but_for_the_data(source: Engine, t
 
 fn chosen_tables_are_copied_and_without_ddl_the_schema_stays(source: Engine, target: Engine) {
     let copy = Copy::between(Db::new(source), Db::new(target));
-    copy.source.run("CREATE TABLE b (id integer PRIMARY KEY); CREATE TABLE a1 (n integer REFERENCES b); CREATE TABLE a2 (n integer); INSERT INTO a2 VALUES (1)");
+    copy.source.run("CREATE TABLE b (id integer PRIMARY KEY); CREATE TABLE a1 (n integer REFERENCES b (id)); CREATE TABLE a2 (n integer); INSERT INTO a2 VALUES (1)");
     assert_has(&copy.refused(&["--table", "a*", "--table", "c"]), &["--table c matches no table"]);
     assert_has(&copy.replicate(&["--table", "a*", "--no-ddl"]), &["Loaded 1 rows into"]);
     copy.apply(&["CREATE INDEX i ON a2 (n)", "DROP TABLE a1", "INSERT INTO a2 VALUES (2)"]);

@@ -226,10 +226,6 @@ impl Catalog for Session {
         with_lock_retries(|| schema::all_objects(&mut self.connection, None))
     }
 
-    fn lift(&mut self, _: &TableName, _: bool) -> Result<bool> {
-        Ok(false)
-    }
-
     fn register(
         &mut self,
         id: &str,

@@ -9,10 +9,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use crate::engine::Database;
+use crate::engine::wire::{Tls, connect_timeout};
 use crate::home::address::parse_port;
 
 const DEFAULT_PORT: u16 = 5432;
-const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
 /// URL options, and the variable that each falls back on.
@@ -28,21 +28,6 @@ const OPTIONS: [(&str, &str); 9] = [
     ("passfile", "PGPASSFILE"),
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum SslMode {
-    Disable,
-    Allow,
-    Prefer,
-    Require,
-    VerifyCa,
-    VerifyFull,
-}
-
-pub enum Roots {
-    System,
-    File(PathBuf),
-}
-
 pub struct Config {
     /// A name, an address, or the folder of a Unix socket.
     pub host: String,
@@ -50,10 +35,7 @@ pub struct Config {
     pub user: String,
     pub password: Option<String>,
     pub database: String,
-    pub ssl_mode: SslMode,
-    pub roots: Option<Roots>,
-    /// The files of a client certificate and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
+    pub tls: Tls,
     pub connect_timeout: Duration,
     pub application_name: String,
     pub options: Option<String>,
@@ -95,7 +77,6 @@ impl Config {
             .clone()
             .or_else(|| ["PGUSER", "USER", "LOGNAME"].iter().find_map(|name| address.variable(name)));
         let user = user.context("no database user is named; put one in the URL, or add USERID")?;
-        let system_roots = option("sslrootcert").as_deref() == Some("system");
         if option("channel_binding").as_deref() == Some("require") {
             bail!(
                 "channel_binding=require is not supported; use sslmode=verify-full, which guards against the same attack"
@@ -111,30 +92,17 @@ impl Config {
                 .or_else(|| address.variable("PGDATABASE"))
                 .unwrap_or_else(|| user.clone()),
             user,
-            ssl_mode: ssl_mode(option("sslmode").as_deref().unwrap_or(if system_roots {
-                "verify-full"
-            } else {
-                "prefer"
-            }))?,
-            roots: if system_roots {
-                Some(Roots::System)
-            } else {
-                file("sslrootcert", ".postgresql/root.crt").map(Roots::File)
-            },
-            identity: file("sslcert", ".postgresql/postgresql.crt")
-                .zip(file("sslkey", ".postgresql/postgresql.key")),
-            connect_timeout: match option("connect_timeout") {
-                Some(text) => Duration::from_secs(
-                    text.parse::<u32>().context("connect_timeout must be a number of seconds")?.into(),
-                ),
-                None => DEFAULT_CONNECT_TIMEOUT,
-            },
+            tls: Tls::new(
+                option("sslmode"),
+                option("sslrootcert").as_deref() == Some("system"),
+                file("sslrootcert", ".postgresql/root.crt"),
+                file("sslcert", ".postgresql/postgresql.crt")
+                    .zip(file("sslkey", ".postgresql/postgresql.key")),
+            )?,
+            connect_timeout: connect_timeout(option("connect_timeout"))?,
             application_name: option("application_name").unwrap_or_else(|| "redotrail".into()),
             options: option("options"),
         };
-        if config.connect_timeout.is_zero() {
-            config.connect_timeout = Duration::from_secs(u32::MAX.into());
-        }
         if config.password.is_none() {
             config.password = file("passfile", ".pgpass").and_then(|path| config.password_from(&path));
         }
@@ -167,20 +135,6 @@ impl fmt::Display for Config {
 
 fn socket_path(folder: &str, port: u16) -> PathBuf {
     Path::new(folder).join(format!(".s.PGSQL.{port}"))
-}
-
-fn ssl_mode(text: &str) -> Result<SslMode> {
-    Ok(match text {
-        "disable" => SslMode::Disable,
-        "allow" => SslMode::Allow,
-        "prefer" => SslMode::Prefer,
-        "require" => SslMode::Require,
-        "verify-ca" => SslMode::VerifyCa,
-        "verify-full" => SslMode::VerifyFull,
-        _ => {
-            bail!("sslmode={text} is unknown; use disable, allow, prefer, require, verify-ca or verify-full")
-        }
-    })
 }
 
 fn password_file_fields(line: &str) -> Vec<String> {

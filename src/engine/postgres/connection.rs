@@ -1,38 +1,27 @@
 //! Messages to and from one server session, and queries built on them.
 
-use std::os::fd::OwnedFd;
-use std::str::FromStr;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::ops::{Deref, DerefMut};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use bytes::{BufMut, BytesMut};
 use postgres_protocol::message::frontend;
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
 
 use super::pgoutput::Fields;
-use super::transport::{Transport, lost};
+use crate::engine::wire::Channel;
+pub use crate::engine::wire::{Record, Sender};
 use crate::engine::{Fault, FaultKind};
 
-const READ_BYTES: usize = 256 << 10;
 /// The server cannot build a message longer than this.
 const MAX_MESSAGE_BYTES: usize = (1 << 30) + (1 << 20);
 const HEADER_BYTES: usize = 5;
-const WAIT_SLICE: Duration = Duration::from_millis(200);
-/// How long a wait may go on once the process has been told to stop.
-const STOP_GRACE: Duration = Duration::from_secs(2);
+const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 pub const ERROR: u8 = b'E';
 pub const NOTICE: u8 = b'N';
 pub const DATA_ROW: u8 = b'D';
 pub const COMMAND_COMPLETE: u8 = b'C';
 pub const READY: u8 = b'Z';
-
-/// One row of a result, as text.
-#[derive(Debug)]
-pub struct Record(pub Vec<Option<String>>);
 
 impl Record {
     pub fn decode(body: &[u8]) -> Result<Self> {
@@ -41,132 +30,28 @@ impl Record {
             .map(|_| Ok(fields.nullable_bytes()?.map(str::from_utf8).transpose()?.map(str::to_owned)));
         values.collect::<Result<_>>().map(Self)
     }
+}
 
-    pub fn optional(&self, column: usize) -> Option<&str> {
-        self.0.get(column)?.as_deref()
-    }
+pub struct Connection(pub Channel);
 
-    /// NULL reads as empty.
-    pub fn text(&self, column: usize) -> &str {
-        self.optional(column).unwrap_or_default()
-    }
+impl Deref for Connection {
+    type Target = Channel;
 
-    pub fn is(&self, column: usize) -> bool {
-        self.text(column) == "t"
-    }
-
-    pub fn number<T: FromStr>(&self, column: usize) -> Result<T> {
-        self.text(column)
-            .parse()
-            .ok()
-            .with_context(|| format!("the server sent {:?} for a number", self.text(column)))
+    fn deref(&self) -> &Channel {
+        &self.0
     }
 }
 
-/// The sending side, which a second thread can share.
-#[derive(Clone)]
-pub struct Sender(Arc<Mutex<Transport>>);
-
-impl Sender {
-    fn lock(&self) -> MutexGuard<'_, Transport> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+impl DerefMut for Connection {
+    fn deref_mut(&mut self) -> &mut Channel {
+        &mut self.0
     }
-
-    /// Sends what the socket takes now, and leaves the rest in `pending`.
-    pub fn send_some(&self, pending: &mut &[u8]) -> Result<bool> {
-        self.lock().write(pending).map_err(lost)
-    }
-}
-
-pub struct Connection {
-    sender: Sender,
-    socket: OwnedFd,
-    /// `input[taken..filled]` has arrived and is not read yet.
-    input: Vec<u8>,
-    taken: usize,
-    filled: usize,
-    /// Messages waiting for `flush`.
-    pub output: BytesMut,
-    stop: Arc<AtomicBool>,
-    /// The longest wait for the server, if there is a limit.
-    pub timeout: Option<Duration>,
-    /// A shorter limit for the server to take what we send.
-    pub send_timeout: Option<Duration>,
 }
 
 impl Connection {
-    pub fn new(transport: Transport, stop: Arc<AtomicBool>) -> Result<Self> {
-        Ok(Self {
-            socket: transport.duplicate()?,
-            sender: Sender(Arc::new(Mutex::new(transport))),
-            input: Vec::new(),
-            taken: 0,
-            filled: 0,
-            output: BytesMut::new(),
-            stop,
-            timeout: None,
-            send_timeout: None,
-        })
-    }
-
-    pub fn sender(&self) -> Sender {
-        self.sender.clone()
-    }
-
-    /// Reads while it writes, or else a long pipeline would fill the buffers of both directions.
-    pub fn flush(&mut self) -> Result<()> {
-        let output = std::mem::take(&mut self.output);
-        let (mut pending, started) = (&output[..], Instant::now());
-        while !self.sender.send_some(&mut pending)? {
-            self.check_patience(started, self.send_timeout.or(self.timeout))?;
-            self.wait(PollFlags::IN | PollFlags::OUT, WAIT_SLICE)?;
-            self.receive()?;
-        }
-        self.output = output;
-        self.output.clear();
-        Ok(())
-    }
-
-    /// Takes in what has arrived, without waiting, and returns how many bytes that was.
-    pub fn receive(&mut self) -> Result<usize> {
-        if self.taken > 0 {
-            self.input.copy_within(self.taken..self.filled, 0);
-            (self.taken, self.filled) = (0, self.filled - self.taken);
-        }
-        if self.input.len() < self.filled + READ_BYTES / 2 || self.input.len() > self.filled + 16 * READ_BYTES
-        {
-            self.input.resize(self.filled + READ_BYTES, 0);
-        }
-        let received = self.sender.lock().read(&mut self.input[self.filled..]).map_err(lost)?;
-        self.filled += received;
-        Ok(received)
-    }
-
-    pub fn wait_readable(&self, timeout: Duration) -> Result<()> {
-        self.wait(PollFlags::IN, timeout)
-    }
-
-    fn wait(&self, events: PollFlags, timeout: Duration) -> Result<()> {
-        match rustix::event::poll(
-            &mut [PollFd::new(&self.socket, events)],
-            Some(&Timespec::try_from(timeout)?),
-        ) {
-            Ok(_) | Err(Errno::INTR) => Ok(()),
-            Err(error) => Err(lost(error.into())),
-        }
-    }
-
-    fn check_patience(&self, started: Instant, timeout: Option<Duration>) -> Result<()> {
-        let limit = if self.stop.load(Ordering::Relaxed) { Some(STOP_GRACE) } else { timeout };
-        match limit.is_some_and(|limit| started.elapsed() > limit) {
-            true => Err(Fault::error(FaultKind::Disconnected, "the server did not answer in time")),
-            false => Ok(()),
-        }
-    }
-
     /// The length of the next message, if all of it has arrived.
     fn whole_message(&self) -> Result<Option<usize>> {
-        let unread = &self.input[self.taken..self.filled];
+        let unread = self.unread();
         let Some([_, length @ ..]) = unread.first_chunk::<HEADER_BYTES>() else { return Ok(None) };
         let length = 1 + u32::from_be_bytes(*length) as usize;
         ensure!(
@@ -177,8 +62,7 @@ impl Connection {
     }
 
     fn take(&mut self, length: usize) -> (u8, &[u8]) {
-        self.taken += length;
-        let message = &self.input[self.taken - length..self.taken];
+        let message = self.0.take(length);
         (message[0], &message[HEADER_BYTES..])
     }
 
@@ -193,10 +77,7 @@ impl Connection {
             if let Some(length) = self.whole_message()? {
                 return Ok(self.take(length));
             }
-            if self.receive()? == 0 {
-                self.check_patience(started, self.timeout)?;
-                self.wait_readable(WAIT_SLICE)?;
-            }
+            self.await_more(started)?;
         }
     }
 
@@ -283,12 +164,8 @@ impl Connection {
 }
 
 impl Drop for Connection {
-    /// Says goodbye where no message is half sent, which spares the server's log a complaint.
     fn drop(&mut self) {
-        if self.output.is_empty() && self.output.capacity() > 0 {
-            frontend::terminate(&mut self.output);
-            let _ = self.sender.send_some(&mut &self.output[..]);
-        }
+        self.say_last(TERMINATE);
     }
 }
 

@@ -1,14 +1,15 @@
 //! Opens a session: authentication, and the settings that fix how values are spelled.
 
 use anyhow::{Context, Result, bail, ensure};
+use bytes::BytesMut;
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 
 use super::INSUFFICIENT_PRIVILEGE;
-use super::config::{Config, SslMode};
+use super::config::Config;
 use super::connection::{Connection, ERROR, server_error};
 use super::pgoutput::Fields;
-use super::transport::Transport;
+use crate::engine::wire::{Channel, SslMode, Transport, lost};
 use crate::engine::{Database, Fault, FaultKind, literal, quote};
 
 const OLDEST_VERSION: u32 = 140_000;
@@ -73,8 +74,8 @@ impl Greeting {
 pub fn open(database: &Database, mode: Mode) -> Result<(Connection, Greeting)> {
     let config = Config::of(database)?;
     let attempt = |wants_tls| start(database, &config, mode, wants_tls);
-    let prefers_tls = config.ssl_mode >= SslMode::Prefer;
-    let may_switch = matches!(config.ssl_mode, SslMode::Allow | SslMode::Prefer);
+    let prefers_tls = config.tls.mode >= SslMode::Prefer;
+    let may_switch = matches!(config.tls.mode, SslMode::Allow | SslMode::Prefer);
     let opened = match attempt(prefers_tls) {
         Err(first)
             if may_switch
@@ -100,13 +101,43 @@ pub fn open(database: &Database, mode: Mode) -> Result<(Connection, Greeting)> {
     }
 }
 
+/// With `wants_tls`, falls back to plain text only if the server and the `sslmode` both say so.
+fn reach(config: &Config, wants_tls: bool) -> Result<Transport> {
+    if let Some(path) = config.socket_path() {
+        return Transport::unix(&path, config.connect_timeout);
+    }
+    let mut transport = Transport::tcp(&config.host, config.port, config.connect_timeout)?;
+    let (mut request, mut answer) = (BytesMut::new(), *b"N");
+    if wants_tls {
+        frontend::ssl_request(&mut request);
+        transport
+            .socket
+            .write_all(&request)
+            .and_then(|()| transport.socket.read_exact(&mut answer))
+            .map_err(lost)?;
+    }
+    match &answer {
+        b"S" => transport.secure(&config.tls, &config.host)?,
+        b"N" => ensure!(
+            config.tls.mode < SslMode::Require,
+            "the server does not offer TLS; run ALTER SYSTEM SET ssl = on; there, or change the sslmode"
+        ),
+        _ => {
+            return Err(lost(std::io::Error::other(
+                "what answered is not a PostgreSQL server that takes connections",
+            )));
+        }
+    }
+    Ok(transport)
+}
+
 fn start(
     database: &Database,
     config: &Config,
     mode: Mode,
     wants_tls: bool,
 ) -> Result<(Connection, Greeting)> {
-    let mut connection = Connection::new(Transport::connect(config, wants_tls)?, database.stop.clone())?;
+    let mut connection = Connection(Channel::new(reach(config, wants_tls)?, database.stop.clone())?);
     connection.timeout = Some(config.connect_timeout);
     let login = [
         ("user", &*config.user),

@@ -23,8 +23,6 @@ mod schema;
 mod slot;
 mod snapshot;
 mod statements;
-mod tls;
-mod transport;
 mod unstreamed;
 mod watch;
 mod whole_tables;
@@ -52,15 +50,6 @@ impl Engine for Postgres {
 
     fn capture(&self, database: &Database, spec: &CaptureSpec<'_>) -> Result<Box<dyn Capture>> {
         Ok(Box::new(capture::Stream::open(database, spec)?))
-    }
-
-    fn is_missing(&self, _: &Database) -> Result<bool> {
-        Ok(false)
-    }
-
-    /// Its owner, encoding and locale are for the user to choose.
-    fn create_if_missing(&self, _: &Database) -> Result<()> {
-        Ok(())
     }
 
     fn end_of_backup(

@@ -257,12 +257,11 @@ fn column(name: &str, type_schema: Option<&str>, type_name: &str) -> Column {
         None => (kind_of(type_name), type_name.to_owned()),
         Some(schema) => (Kind::Other, TableName::new(schema, type_name).to_string()),
     };
-    Column { name: name.to_owned(), kind, type_name, generated: false }
+    Column::new(name, kind, type_name, false)
 }
 
 fn definition(name: &TableName, columns: &[Column], shape: Option<&Shape>) -> Definition {
-    let mut definition =
-        Definition { name: name.clone(), partition: None, columns: columns.to_vec(), key: Vec::new() };
+    let mut definition = Definition::new(name.clone(), columns.to_vec(), Vec::new());
     let Some(shape) = shape else { return definition };
     if shape.is_partition {
         definition.partition = Some(std::mem::replace(&mut definition.name, shape.root.clone()));

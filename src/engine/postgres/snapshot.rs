@@ -96,11 +96,8 @@ impl Reader {
     }
 
     fn definition(&mut self, name: &TableName, oid: &str) -> Result<Definition> {
-        let column = |row: &Record| Column {
-            name: row.text(1).to_owned(),
-            kind: row.optional(2).map_or(Kind::Other, kind_of),
-            type_name: row.text(3).to_owned(),
-            generated: row.is(5),
+        let column = |row: &Record| {
+            Column::new(row.text(1), row.optional(2).map_or(Kind::Other, kind_of), row.text(3), row.is(5))
         };
         let mut columns: Vec<Column> = self.connection.query(COLUMNS, &[oid])?.iter().map(column).collect();
         columns.retain(|column| self.sends_generated || !column.generated);
@@ -109,7 +106,7 @@ impl Reader {
         let place = |row: &Record| columns.iter().position(|column| column.name == row.text(0));
         let key =
             self.connection.query(sql, &[oid])?.iter().map(place).collect::<Option<_>>().unwrap_or_default();
-        Ok(Definition { name: name.clone(), partition: None, columns, key })
+        Ok(Definition::new(name.clone(), columns, key))
     }
 }
 

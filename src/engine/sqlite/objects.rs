@@ -117,8 +117,8 @@ fn add_table(connection: &Connection, name: &TableName, objects: &mut Vec<Object
             fill: constant.clone(),
             constant,
             generated: field.generated.then(String::new),
-            is_unsent: false,
             is_counter: layout.rowid_column == Some(place),
+            ..ColumnFacts::default()
         });
         objects.push(column);
     }

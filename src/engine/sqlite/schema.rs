@@ -164,16 +164,13 @@ impl Layout {
     }
 
     pub fn definition(&self) -> Definition {
-        let column = |field: &Field| Column {
-            name: field.name.clone(),
-            kind: Kind::Dynamic,
-            type_name: field.declared_type.clone(),
-            generated: field.generated,
-        };
+        let column =
+            |field: &Field| Column::new(&field.name, Kind::Dynamic, &field.declared_type, field.generated);
         let columns = self.fields.iter().map(column).collect();
         Definition {
             name: TableName::new(SCHEMA, &self.name),
             partition: None,
+            cascade: None,
             columns,
             key: self.primary_key.clone(),
         }

@@ -8,7 +8,7 @@ use crate::lcr::Kind;
 
 /// The word TEXT keeps SQLite from turning these values into numbers, and the first word lets the
 /// type be recognised on the way back.
-const DECLARED: [(Kind, &str); 12] = [
+const DECLARED: [(Kind, &str); 13] = [
     (Kind::Boolean, "BOOLEAN"),
     (Kind::Integer, "INTEGER"),
     (Kind::Float, "REAL"),
@@ -17,6 +17,7 @@ const DECLARED: [(Kind, &str); 12] = [
     (Kind::Decimal, "NUMERIC TEXT"),
     (Kind::Date, "DATE TEXT"),
     (Kind::Time, "TIME TEXT"),
+    (Kind::Duration, "DURATION TEXT"),
     (Kind::Timestamp, "TIMESTAMP TEXT"),
     (Kind::TimestampTz, "TIMESTAMPTZ TEXT"),
     (Kind::Json, "JSON TEXT"),

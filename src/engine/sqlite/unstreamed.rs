@@ -1,6 +1,6 @@
 //! SQLite's counterpart of sequences: the counter of an INTEGER PRIMARY KEY.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rusqlite::params;
 
 use super::catalog::Session;
@@ -8,7 +8,6 @@ use super::file::{OrFault, has_table, rows};
 use super::objects::statement_of;
 use super::schema::{self, Layout};
 use crate::engine::{Fault, Sequence, Unstreamed, quote};
-use crate::lcr::schema::Object;
 
 impl Session {
     /// The key's column and the last number that it has had.
@@ -84,17 +83,5 @@ impl Unstreamed for Session {
             }
             locked => locked.map(|()| Vec::new()),
         }
-    }
-
-    fn large_objects(&mut self) -> Result<Vec<Object>> {
-        Ok(Vec::new())
-    }
-
-    fn read_large_object(&mut self, _: &Object, _: u64) -> Result<Vec<u8>> {
-        bail!("SQLite has no large objects")
-    }
-
-    fn write_large_object(&mut self, _: &Object, _: u64, _: &[u8]) -> Result<Vec<String>> {
-        bail!("SQLite has no large objects; move them into bytea columns on the source")
     }
 }

@@ -99,7 +99,7 @@ impl Copy {
     #[track_caller]
     pub fn assert_same(&self) {
         self.sync();
-        if self.source.is_sqlite() == self.target.is_sqlite() {
+        if self.source.engine() == self.target.engine() {
             assert_lines(&self.source.dump(), &self.target.dump(), "the schema");
         }
         let tables = self.source.tables();
@@ -130,9 +130,13 @@ fn assert_lines(source: &[String], target: &[String], what: &str) {
 impl Db {
     /// Quoted, and qualified unless they are in the default schema. No partitions.
     pub fn tables(&self) -> Vec<String> {
-        let mut tables = self.rows(match self.is_sqlite() {
-            true => "SELECT '\"' || name || '\"' FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'redotrail_*' AND name NOT GLOB 'sqlite_*'",
-            false => {
+        let mut tables = self.rows(match self {
+            Self::Mysql(..) => {
+                "SELECT '\"' || table_name || '\"' FROM information_schema.tables WHERE table_schema = DATABASE() AND table_type = 'BASE TABLE' \
+                 AND table_name NOT LIKE 'redotrail_%'"
+            }
+            Self::Sqlite(_) => "SELECT '\"' || name || '\"' FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'redotrail_*' AND name NOT GLOB 'sqlite_*'",
+            Self::Postgres(..) => {
                 "SELECT concat(nullif(relnamespace::regnamespace::text, 'public') || '.', '\"', relname, '\"') FROM pg_class \
                  WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND NOT relispartition AND oid >= 16384 AND relnamespace::regnamespace::text <> 'redotrail'"
             }
@@ -142,9 +146,14 @@ impl Db {
     }
 
     pub fn columns(&self, table: &str) -> Vec<String> {
-        self.rows(&match self.is_sqlite() {
-            true => format!("SELECT '\"' || name || '\"' FROM pragma_table_xinfo('{}') ORDER BY name", table.trim_matches('"')),
-            false => format!("SELECT '\"' || attname || '\"' FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attname"),
+        self.rows(&match self {
+            Self::Mysql(..) => format!(
+                "SELECT '\"' || column_name || '\"' FROM information_schema.columns WHERE table_schema = DATABASE() AND table_name = '{}' \
+                 ORDER BY BINARY column_name",
+                table.trim_matches('"')
+            ),
+            Self::Sqlite(_) => format!("SELECT '\"' || name || '\"' FROM pragma_table_xinfo('{}') ORDER BY name", table.trim_matches('"')),
+            Self::Postgres(..) => format!("SELECT '\"' || attname || '\"' FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attname"),
         })
     }
 
@@ -160,7 +169,32 @@ impl Db {
         statements
     }
 
+    /// A line for each column, index and constraint, with its table's name. Columns have their places.
+    fn mysql_dump(&self) -> Vec<String> {
+        let (mut session, mut lines) = (self.session(), Vec::new());
+        session.run("SET sql_mode = ''");
+        for table in session.try_rows("SELECT table_name FROM information_schema.tables WHERE table_schema = DATABASE() AND table_type = 'BASE TABLE'").unwrap() {
+            let statement = session.try_rows(&format!("SHOW CREATE TABLE `{table}`")).unwrap().concat();
+            for (place, line) in statement.lines().map(|line| line.trim().trim_end_matches(',')).enumerate().skip(1) {
+                let words: Vec<&str> = line.split(' ').filter(|word| !word.starts_with("AUTO_INCREMENT=")).collect();
+                let kind = if line.starts_with('`') { place.to_string() } else if line.contains("KEY `") { "INDEX".into() } else { String::new() };
+                // MySQL says this of a column only if its definition did.
+                let line = words.join(" ").replace(" CHARACTER SET utf8mb4 COLLATE utf8mb4_0900_ai_ci", "");
+                lines.push(format!("{table}: {kind} {line}"));
+            }
+        }
+        lines.sort();
+        lines
+    }
+
+    pub fn drop_index(&self, name: &str, table: &str) -> String {
+        if self.engine().is_like_mysql() { format!("DROP INDEX {name} ON {table}") } else { format!("DROP INDEX {name}") }
+    }
+
     pub fn whole_dump(&self) -> Vec<String> {
+        if self.engine().is_like_mysql() {
+            return self.mysql_dump();
+        }
         let Self::Postgres(server, name) = self else {
             let plain = |sql: &String| sql.replace(['"', ' ', '\n'], "");
             return self.rows("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL AND name NOT GLOB 'sqlite_*' ORDER BY name").iter().map(plain).collect();

@@ -1,29 +1,58 @@
-//! A database of either engine, read through clients that share no code with the product.
+//! A database of any engine, read through clients that share no code with the product.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mysql::prelude::Queryable;
 use postgres::SimpleQueryMessage;
 use rusqlite::types::ValueRef;
 
-use super::Server;
+use super::{Mysqld, Server};
+
+/// Under these, most SQL of the other engines means the same to MySQL.
+const STANDARD_MODE: &str = "SET sql_mode = 'ANSI_QUOTES,PIPES_AS_CONCAT,NO_BACKSLASH_ESCAPES,STRICT_ALL_TABLES', time_zone = '+00:00'";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Engine {
     Postgres,
     Sqlite,
+    Mariadb,
+    Mysql,
+}
+
+impl Engine {
+    pub fn is_like_mysql(self) -> bool {
+        matches!(self, Self::Mariadb | Self::Mysql)
+    }
 }
 
 #[derive(Clone)]
 pub enum Db {
     Postgres(Arc<Server>, String),
     Sqlite(Arc<tempfile::TempDir>),
+    Mysql(Arc<Mysqld>, String),
 }
 
 pub enum Session {
     Postgres(Box<postgres::Client>),
     Sqlite(rusqlite::Connection),
+    Mysql(mysql::Conn),
+}
+
+/// MySQL wants the WITH of an INSERT after the table's name, and the word COLUMN in a renaming.
+fn for_mysql(sql: &str) -> String {
+    let statement = |sql: &str| {
+        let moved = sql.trim_start().starts_with("WITH RECURSIVE").then(|| {
+            let (with, insert) = sql.split_at(sql.find(" INSERT INTO ")?);
+            let (table, query) = insert.split_at(insert.find(" SELECT ")?);
+            Some(format!("{table} {with}{query}"))
+        });
+        let is_of_column = |(_, rest): &(&str, &str)| rest.split(' ').nth(1) == Some("TO");
+        let renaming = sql.split_once(" RENAME ").filter(is_of_column).map(|(table, rest)| format!("{table} RENAME COLUMN {rest}"));
+        moved.flatten().or(renaming).unwrap_or(sql.into())
+    };
+    sql.trim_end().trim_end_matches(';').split(';').map(statement).collect::<Vec<_>>().join(";")
 }
 
 impl Db {
@@ -35,6 +64,7 @@ impl Db {
                 db.run("VACUUM");
                 db
             }
+            _ => Self::on_mysqld(&Mysqld::start(engine, ""), "shop"),
         }
     }
 
@@ -43,12 +73,31 @@ impl Db {
         Self::Postgres(server.clone(), name.into())
     }
 
-    /// A source and a target, on one server if both are PostgreSQL.
+    pub fn on_mysqld(server: &Arc<Mysqld>, name: &str) -> Self {
+        Self::Mysql(server.clone(), String::new()).run(&format!("CREATE DATABASE {name}"));
+        Self::Mysql(server.clone(), name.into())
+    }
+
+    pub fn engine(&self) -> Engine {
+        match self {
+            Self::Postgres(..) => Engine::Postgres,
+            Self::Sqlite(_) => Engine::Sqlite,
+            Self::Mysql(server, _) => server.engine,
+        }
+    }
+
+    pub fn mysqld(&self) -> &Arc<Mysqld> {
+        let Self::Mysql(server, _) = self else { panic!("not MySQL") };
+        server
+    }
+
+    /// A source and a target, on one server if they are of one kind.
     pub fn pair(source: Engine, target: Engine) -> (Self, Self) {
         match (Self::new(source), target) {
             (Self::Postgres(server, name), Engine::Postgres) => {
                 (Self::Postgres(server.clone(), name), Self::on(&server, "copy"))
             }
+            (Self::Mysql(server, name), _) if source == target => (Self::Mysql(server.clone(), name), Self::on_mysqld(&server, "copy")),
             (source, target) => (source, Self::new(target)),
         }
     }
@@ -70,15 +119,25 @@ impl Db {
     pub fn url(&self) -> String {
         match self {
             Self::Postgres(server, name) => server.url("postgres", name),
+            Self::Mysql(server, name) => server.url("root", name),
             Self::Sqlite(_) => format!("sqlite:{}", self.file().display()),
         }
     }
 
-    pub fn schema(&self) -> &'static str {
-        if self.is_sqlite() { "main" } else { "public" }
+    pub fn schema(&self) -> &str {
+        match self {
+            Self::Postgres(..) => "public",
+            Self::Sqlite(_) => "main",
+            Self::Mysql(_, name) => name,
+        }
     }
 
     pub fn try_session(&self) -> Result<Session, String> {
+        if let Self::Mysql(server, name) = self {
+            let mut session = Session::Mysql(server.connect(name).map_err(|error| error.to_string())?);
+            let depth = if server.engine == Engine::Mysql { "cte_max_recursion_depth" } else { "max_recursive_iterations" };
+            return session.try_run(&format!("SET NAMES utf8mb4; {STANDARD_MODE}, {depth} = 10000000")).map(|()| session);
+        }
         if !self.is_sqlite() {
             let url = self.url()
                 + "?options=-cDateStyle%3DISO%20-cIntervalStyle%3Dpostgres%20-cextra_float_digits%3D3%20-cbytea_output%3Dhex%20-cTimeZone%3DUTC";
@@ -131,6 +190,8 @@ impl Session {
         match self {
             Self::Postgres(client) => client.batch_execute(sql).map_err(|error| format!("{error:?}")),
             Self::Sqlite(connection) => connection.execute_batch(sql).map_err(|error| error.to_string()),
+            Self::Mysql(_) if sql.is_empty() => Ok(()),
+            Self::Mysql(_) => self.try_rows(sql).map(drop),
         }
     }
 
@@ -155,6 +216,22 @@ impl Session {
                             .join("|")
                     })
                     .collect())
+            }
+            Self::Mysql(connection) => {
+                let text = |value: mysql::Value| match value {
+                    mysql::Value::Bytes(bytes) => String::from_utf8(bytes).unwrap_or_else(|error| error.as_bytes().escape_ascii().to_string()),
+                    _ => "NULL".into(),
+                };
+                let mut read = || {
+                    let (mut results, mut rows) = (connection.query_iter(for_mysql(sql))?, Vec::new());
+                    while let Some(result) = results.iter() {
+                        for row in result {
+                            rows.push(row?.unwrap().into_iter().map(text).collect::<Vec<_>>().join("|"));
+                        }
+                    }
+                    Ok(rows)
+                };
+                read().map_err(|error: mysql::Error| error.to_string())
             }
             Self::Sqlite(connection) => {
                 let text = |value: ValueRef<'_>| match value {

@@ -3,12 +3,14 @@
 mod copy;
 mod database;
 mod home;
+mod mysqld;
 mod pipeline;
 mod server;
 
 pub use copy::Copy;
 pub use database::{Db, Engine};
 pub use home::{Home, eventually, kill};
+pub use mysqld::Mysqld;
 pub use pipeline::{Pipeline, Plan};
 pub use server::Server;
 

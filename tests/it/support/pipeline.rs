@@ -57,6 +57,9 @@ impl Pipeline {
         } else {
             format!("MAP {from}.*, TARGET {to}.*;")
         };
+        if source.engine().is_like_mysql() && plan.trandata_options == "KEYCOLSONLY" {
+            source.run("SET GLOBAL binlog_row_image = MINIMAL");
+        }
         home.write("dirprm/mgr.prm", plan.manager);
         home.write(
             "dirprm/ext1.prm",

@@ -80,12 +80,28 @@ pub fn change(json: &[u8]) -> Result<SchemaChange> {
     Ok(SchemaChange { engine: NAME.into(), ..serde_json::from_value(change)? })
 }
 
+/// As `ColumnFacts` has them. A scale outside the digits counts as no limit.
+fn size_and_scale(base: &str, type_name: &str) -> (Option<u32>, u32) {
+    let limits =
+        type_name.strip_suffix(')').and_then(|rest| rest.rsplit_once('(')).map_or("", |(_, limits)| limits);
+    let (size, scale) = limits.split_once(',').unwrap_or((limits, "0"));
+    match (base, size.parse(), scale.parse()) {
+        ("int2", ..) => (Some(2), 0),
+        ("int4", ..) => (Some(4), 0),
+        ("numeric" | "varchar" | "bpchar", Ok(size), Ok(scale)) if scale <= size => (Some(size), scale),
+        _ => (None, 0),
+    }
+}
+
 /// Adds to a column what other engines can understand of its type and default.
 fn complete(object: &mut Value) {
     let default = object.pointer("/settings/default/0").and_then(Value::as_str);
     let constant = default.and_then(|clause| translate::constant(clause.strip_prefix("SET DEFAULT ")?));
     if let Some(column) = object.get_mut("column").and_then(Value::as_object_mut) {
-        let kind = kind_of(column.get("kind").and_then(Value::as_str).unwrap_or_default());
+        let text = |field| column.get(field).and_then(Value::as_str).unwrap_or_default();
+        let (kind, (size, scale)) = (kind_of(text("kind")), size_and_scale(text("kind"), text("type_name")));
+        column.insert("size".into(), size.into());
+        column.insert("scale".into(), scale.into());
         column.insert("kind".into(), serde_json::json!(kind));
         column.insert("constant".into(), constant.into());
     }

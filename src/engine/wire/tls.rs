@@ -1,6 +1,6 @@
 //! TLS with the meaning that libpq gives to each `sslmode`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -15,43 +15,95 @@ use rustls::{
 };
 use x509_parser::prelude::{X509Certificate, X509Version};
 
-use super::config::{Config, Roots, SslMode};
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SslMode {
+    Disable,
+    Allow,
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
+}
 
-pub fn session(config: &Config) -> Result<ClientConnection> {
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
-    let provider = Arc::new(crypto::ring::default_provider());
-    let trusted = match &config.roots {
-        _ if config.ssl_mode < SslMode::Require => None,
-        Some(Roots::File(path)) => Some(certificates(path)?),
-        Some(Roots::System) => Some(rustls_native_certs::load_native_certs().certs),
-        None if config.ssl_mode == SslMode::Require => None,
-        None => bail!(
-            "this sslmode needs certificates to trust; add sslrootcert=FILE or sslrootcert=system to the URL"
-        ),
-    };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(trusted.iter().flatten().cloned());
-    let checks_name = config.ssl_mode == SslMode::VerifyFull;
-    let verifier =
-        Verifier { trusted, roots, checks_name, algorithms: provider.signature_verification_algorithms };
-    let builder =
-        ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-    let client = match &config.identity {
-        Some((certificate, key)) => {
-            let private = PrivateKeyDer::from_pem_file(key)
-                .with_context(|| format!("cannot read the key {}", key.display()))?;
-            // Not `with_client_auth_cert`, which turns away a certificate of version 1.
-            let signer = provider.key_provider.load_private_key(private)?;
-            builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(
-                certificates(certificate)?,
-                signer,
-            ))))
+enum Roots {
+    System,
+    File(PathBuf),
+}
+
+pub struct Tls {
+    pub mode: SslMode,
+    roots: Option<Roots>,
+    /// The files of a client certificate and its key.
+    identity: Option<(PathBuf, PathBuf)>,
+}
+
+fn ssl_mode(text: &str) -> Result<SslMode> {
+    Ok(match text {
+        "disable" => SslMode::Disable,
+        "allow" => SslMode::Allow,
+        "prefer" => SslMode::Prefer,
+        "require" => SslMode::Require,
+        "verify-ca" => SslMode::VerifyCa,
+        "verify-full" => SslMode::VerifyFull,
+        _ => {
+            bail!("sslmode={text} is unknown; use disable, allow, prefer, require, verify-ca or verify-full")
         }
-        None => builder.with_no_client_auth(),
-    };
-    let name = ServerName::try_from(config.host.clone()).context("the host name cannot be used with TLS")?;
-    Ok(ClientConnection::new(Arc::new(client), name)?)
+    })
+}
+
+impl Tls {
+    pub fn new(
+        mode: Option<String>,
+        trusts_system: bool,
+        roots: Option<PathBuf>,
+        identity: Option<(PathBuf, PathBuf)>,
+    ) -> Result<Self> {
+        Ok(Self {
+            mode: ssl_mode(mode.as_deref().unwrap_or(if trusts_system { "verify-full" } else { "prefer" }))?,
+            roots: if trusts_system { Some(Roots::System) } else { roots.map(Roots::File) },
+            identity,
+        })
+    }
+
+    pub(super) fn session(&self, host: &str) -> Result<ClientConnection> {
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
+        )]
+        let provider = Arc::new(crypto::ring::default_provider());
+        let trusted = match &self.roots {
+            _ if self.mode < SslMode::Require => None,
+            Some(Roots::File(path)) => Some(certificates(path)?),
+            Some(Roots::System) => Some(rustls_native_certs::load_native_certs().certs),
+            None if self.mode == SslMode::Require => None,
+            None => bail!(
+                "this sslmode needs certificates to trust; add sslrootcert=FILE or sslrootcert=system to the URL"
+            ),
+        };
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(trusted.iter().flatten().cloned());
+        let checks_name = self.mode == SslMode::VerifyFull;
+        let verifier =
+            Verifier { trusted, roots, checks_name, algorithms: provider.signature_verification_algorithms };
+        let builder =
+            ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+        let client = match &self.identity {
+            Some((certificate, key)) => {
+                let private = PrivateKeyDer::from_pem_file(key)
+                    .with_context(|| format!("cannot read the key {}", key.display()))?;
+                // Not `with_client_auth_cert`, which turns away a certificate of version 1.
+                let signer = provider.key_provider.load_private_key(private)?;
+                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(
+                    certificates(certificate)?,
+                    signer,
+                ))))
+            }
+            None => builder.with_no_client_auth(),
+        };
+        let name = ServerName::try_from(host.to_owned()).context("the host name cannot be used with TLS")?;
+        Ok(ClientConnection::new(Arc::new(client), name)?)
+    }
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {

@@ -1,30 +1,30 @@
-//! A non-blocking socket to the server, with or without TLS.
+//! A socket to a server, with or without TLS.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use bytes::BytesMut;
-use postgres_protocol::message::frontend;
+use anyhow::{Context, Result};
 use rustix::net::sockopt;
 use rustls::ClientConnection;
 
-use super::config::{Config, SslMode};
-use super::tls;
+use super::Tls;
 use crate::engine::{Fault, FaultKind};
 
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A silent peer is given up after one idle period and three probes: about a minute.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
-trait Socket: Read + Write + AsFd + Send {}
+pub trait Socket: Read + Write + AsFd + Send {}
 impl<T: Read + Write + AsFd + Send> Socket for T {}
 
+/// It blocks until `unblock`, so that an engine can ask for TLS in its own way.
 pub struct Transport {
-    socket: Box<dyn Socket>,
+    pub socket: Box<dyn Socket>,
     tls: Option<ClientConnection>,
 }
 
@@ -32,41 +32,41 @@ pub fn lost(error: io::Error) -> anyhow::Error {
     Fault::error(FaultKind::Disconnected, format!("no connection to the server: {error}"))
 }
 
+/// The value of the URL option. Zero means no limit.
+pub fn connect_timeout(seconds: Option<String>) -> Result<Duration> {
+    let Some(seconds) = seconds else { return Ok(DEFAULT_CONNECT_TIMEOUT) };
+    let seconds = seconds.parse::<u32>().context("connect_timeout must be a number of seconds")?;
+    Ok(Duration::from_secs(if seconds == 0 { u32::MAX } else { seconds }.into()))
+}
+
 impl Transport {
-    /// With `wants_tls`, falls back to plain text only if the server and the `sslmode` both say so.
-    pub fn connect(config: &Config, wants_tls: bool) -> Result<Self> {
-        if let Some(path) = config.socket_path() {
-            let socket = UnixStream::connect(path).map_err(lost)?;
-            socket.set_nonblocking(true)?;
-            return Ok(Self { socket: Box::new(socket), tls: None });
-        }
-        let mut socket = connect_tcp(config).map_err(lost)?;
-        let mut tls = None;
-        if wants_tls && server_offers_tls(&mut socket).map_err(lost)? {
-            let session = tls.insert(tls::session(config)?);
-            while session.is_handshaking() {
-                match session.complete_io(&mut socket) {
-                    Err(error) if error.kind() == ErrorKind::InvalidData => {
-                        let advice = "check the host name, sslmode and sslrootcert";
-                        return Err(Fault::error(
-                            FaultKind::Refused,
-                            format!("TLS failed: {error}; {advice}"),
-                        ));
-                    }
-                    result => result.map_err(lost)?,
-                };
-            }
-        } else if config.ssl_mode >= SslMode::Require {
-            bail!(
-                "the server does not offer TLS; run ALTER SYSTEM SET ssl = on; there, or change the sslmode"
-            );
-        }
-        socket.set_nonblocking(true)?;
-        Ok(Self { socket: Box::new(socket), tls })
+    pub fn tcp(host: &str, port: u16, timeout: Duration) -> Result<Self> {
+        Ok(Self { socket: Box::new(connect_tcp(host, port, timeout).map_err(lost)?), tls: None })
     }
 
-    /// A second handle on the socket, to wait on without holding the transport.
-    pub fn duplicate(&self) -> io::Result<OwnedFd> {
+    pub fn unix(path: &Path, timeout: Duration) -> Result<Self> {
+        let socket = UnixStream::connect(path).map_err(lost)?;
+        socket.set_read_timeout(Some(timeout))?;
+        Ok(Self { socket: Box::new(socket), tls: None })
+    }
+
+    pub fn secure(&mut self, tls: &Tls, host: &str) -> Result<()> {
+        let session = self.tls.insert(tls.session(host)?);
+        while session.is_handshaking() {
+            match session.complete_io(&mut self.socket) {
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    let advice = "check the host name, sslmode and sslrootcert";
+                    return Err(Fault::error(FaultKind::Refused, format!("TLS failed: {error}; {advice}")));
+                }
+                result => result.map_err(lost)?,
+            };
+        }
+        Ok(())
+    }
+
+    /// Returns a second handle on the socket, to wait on without holding the transport.
+    pub(super) fn unblock(&self) -> io::Result<OwnedFd> {
+        rustix::io::ioctl_fionbio(&self.socket, true)?;
         self.socket.as_fd().try_clone_to_owned()
     }
 
@@ -120,29 +120,17 @@ fn zero_if_blocked(result: io::Result<usize>) -> io::Result<usize> {
     }
 }
 
-fn connect_tcp(config: &Config) -> io::Result<TcpStream> {
+fn connect_tcp(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
     let mut attempt = Err(ErrorKind::AddrNotAvailable.into());
-    for address in (config.host.as_str(), config.port).to_socket_addrs()? {
-        attempt = attempt.or_else(|_| TcpStream::connect_timeout(&address, config.connect_timeout));
+    for address in (host, port).to_socket_addrs()? {
+        attempt = attempt.or_else(|_| TcpStream::connect_timeout(&address, timeout));
     }
     let socket = attempt?;
     socket.set_nodelay(true)?;
-    socket.set_read_timeout(Some(config.connect_timeout))?;
+    socket.set_read_timeout(Some(timeout))?;
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
     sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
     sockopt::set_tcp_keepcnt(&socket, 3)?;
     Ok(socket)
-}
-
-fn server_offers_tls(socket: &mut TcpStream) -> io::Result<bool> {
-    let (mut request, mut answer) = (BytesMut::new(), [0]);
-    frontend::ssl_request(&mut request);
-    socket.write_all(&request)?;
-    socket.read_exact(&mut answer)?;
-    match answer {
-        [b'S'] => Ok(true),
-        [b'N'] => Ok(false),
-        _ => Err(io::Error::other("what answered is not a PostgreSQL server that takes connections")),
-    }
 }

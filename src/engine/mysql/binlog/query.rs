@@ -1,0 +1,75 @@
+//! A logged statement, with what is known of the session that ran it.
+
+use anyhow::Result;
+
+use super::super::fields::{Fields, text};
+use super::super::schema::{Coding, Quoting, Session, Token, tokens};
+use super::super::value::Charset;
+use super::kind;
+
+/// The bits of `sql_mode` that bear on what a statement or a stored program means.
+const MODES: [(u32, &str); 13] = [
+    (0, "REAL_AS_FLOAT"),
+    (1, "PIPES_AS_CONCAT"),
+    (2, "ANSI_QUOTES"),
+    (3, "IGNORE_SPACE"),
+    (5, "ONLY_FULL_GROUP_BY"),
+    (6, "NO_UNSIGNED_SUBTRACTION"),
+    (9, "ORACLE"),
+    (20, "NO_BACKSLASH_ESCAPES"),
+    (21, "STRICT_TRANS_TABLES"),
+    (22, "STRICT_ALL_TABLES"),
+    (23, "NO_ZERO_IN_DATE"),
+    (24, "NO_ZERO_DATE"),
+    (26, "ERROR_FOR_DIVISION_BY_ZERO"),
+];
+
+pub struct Query<'a> {
+    pub has_failed: bool,
+    variables: &'a [u8],
+    database: &'a [u8],
+    pub text: &'a [u8],
+}
+
+impl<'a> Query<'a> {
+    #[inline]
+    pub fn read(kind: u8, body: &'a [u8]) -> Result<Self> {
+        let mut fields = Fields(body);
+        let (_session_and_duration, database, error, variables) =
+            (fields.bytes(8)?, fields.byte()?, fields.number(2)?, fields.number(2)?);
+        fields.bytes(if kind == kind::LOAD_QUERY { 13 } else { 0 })?;
+        let (variables, database, _) =
+            (fields.bytes(variables as usize)?, fields.bytes(database.into())?, fields.byte()?);
+        Ok(Self { has_failed: error != 0, variables, database, text: fields.0 })
+    }
+
+    pub fn understand(&self, is_mariadb: bool) -> Result<(Vec<Token>, Session)> {
+        let (mut variables, mut mode, mut charsets) = (Fields(self.variables), 0, None);
+        // Both servers write these first, and no later one matters here.
+        while let Ok(code) = variables.byte() {
+            match code {
+                0 | 3 => drop(variables.bytes(4)?),
+                1 => mode = variables.number(8)?,
+                4 => charsets = Some([variables.number(2)?, variables.number(2)?, variables.number(2)?]),
+                6 => drop(variables.counted(1)?),
+                _ => break,
+            }
+        }
+        let charset =
+            |place: usize| charsets.map(|numbers| Charset::name_of(numbers[place], is_mariadb)).transpose();
+        let sql = charset(0)?.map_or(Ok(Charset::Utf8), |name| Charset::named(&name))?.decode(self.text);
+        let modes: Vec<&str> =
+            MODES.iter().filter(|(bit, _)| mode >> bit & 1 == 1).map(|(_, name)| *name).collect();
+        let session = Session {
+            database: text(self.database),
+            is_mariadb,
+            is_strict: modes.iter().any(|mode| mode.starts_with("STRICT")),
+            mode: modes.join(","),
+            server_coding: Coding {
+                charset: charset(2)?,
+                collation: charsets.and_then(|[.., server]| Charset::collation_of(server)),
+            },
+        };
+        Ok((tokens(&sql, Quoting::of(&session.mode)), session))
+    }
+}

@@ -1,0 +1,220 @@
+//! What capture knows as it reads a group's events: the schema, and the tables that the log has described.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use foldhash::HashMap;
+
+use super::super::NAME;
+use super::super::binlog::{Query, TableMap, kind};
+use super::super::fields::Fields;
+use super::super::schema::{Schema, is_users};
+use super::shape::Shape;
+use super::{History, cascade, rows};
+use crate::engine::{Database, Sink};
+use crate::home::log;
+use crate::lcr::schema::SchemaChange;
+use crate::lcr::{Change, Definition, Lcr, Op, Position, Reference, Row, Table, TableName};
+use crate::rules::Selection;
+
+/// Where a group's changes go.
+pub struct Output<'a, 'b> {
+    pub sink: &'a mut Sink<'b>,
+    /// The last one's.
+    pub position: &'a mut Position,
+}
+
+impl Output<'_, '_> {
+    #[inline]
+    fn step(&mut self) -> Result<Position> {
+        self.position.index =
+            self.position.index.checked_add(1).context("a transaction has over 4 billion changes")?;
+        Ok(*self.position)
+    }
+
+    #[inline]
+    pub fn change(&mut self, op: Op, table: &Arc<Table>, old: &[u8], new: &[u8]) -> Result<()> {
+        let position = self.step()?;
+        (self.sink)(&Lcr::Change(Change { position, op, table, old: Row::new(old), new: Row::new(new) }))
+    }
+
+    pub fn describe(&mut self, change: SchemaChange) -> Result<()> {
+        if change.is_empty() {
+            return Ok(());
+        }
+        let position = self.step()?;
+        (self.sink)(&Lcr::Change(
+            SchemaChange { engine: NAME.into(), ..change }.record(position, &mut Vec::new())?,
+        ))
+    }
+
+    pub fn reload(&mut self, reloads: Vec<TableName>) -> Result<()> {
+        self.describe(SchemaChange { reloads, ..SchemaChange::default() })
+    }
+}
+
+/// Gives an unchanged definition the identity that it had.
+#[derive(Default)]
+pub struct Definitions(HashMap<TableName, Vec<Arc<Table>>>);
+
+impl Definitions {
+    pub fn share(&mut self, definition: Definition) -> Arc<Table> {
+        let known = self.0.entry(definition.name.clone()).or_default();
+        if let Some(table) = known.iter().find(|table| ****table == definition) {
+            return table.clone();
+        }
+        known.retain(|table| table.cascade.is_some() || definition.cascade.is_some());
+        known.push(Table::new(definition));
+        known[known.len() - 1].clone()
+    }
+}
+
+pub struct Translator {
+    pub history: History,
+    pub schema: Schema,
+    pub selection: Selection,
+    /// Who can be asked what a table is like now. Without one, the schema may lack tables.
+    pub server: Option<Database>,
+    pub definitions: Definitions,
+    references: Vec<Reference>,
+    /// By the bytes of the log's description, and by the number that it was last given.
+    shapes: HashMap<Vec<u8>, Arc<Shape>>,
+    numbered: HashMap<u64, Arc<Shape>>,
+    buffers: rows::Buffers,
+    has_changed: bool,
+    has_warned_of_metadata: bool,
+}
+
+impl Translator {
+    pub fn new(
+        mut history: History,
+        point: u128,
+        selection: &Selection,
+        server: Option<Database>,
+    ) -> Result<Self> {
+        let schema = history.go_back_to(point)?;
+        Ok(Self {
+            history,
+            references: cascade::references(&schema),
+            schema,
+            selection: selection.clone(),
+            server,
+            definitions: Definitions::default(),
+            shapes: HashMap::default(),
+            numbered: HashMap::default(),
+            buffers: rows::Buffers::default(),
+            has_changed: false,
+            has_warned_of_metadata: false,
+        })
+    }
+
+    pub fn takes(&self, name: &TableName) -> bool {
+        is_users(name) && self.selection.takes(name) && !self.schema.has("SEQUENCE", name)
+    }
+
+    /// A table that is not captured may still cascade to one that is.
+    pub fn wants(&self, name: &TableName) -> bool {
+        self.takes(name)
+            || Reference::below(name, &self.references).iter().any(|reference| self.takes(&reference.child))
+    }
+
+    /// Whether the schema has changed since this was last asked.
+    pub fn take_has_changed(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
+    }
+
+    pub fn reload_all(&self, output: &mut Output<'_, '_>) -> Result<()> {
+        output.reload(
+            self.schema.tables().map(|(name, _)| name.clone()).filter(|name| self.takes(name)).collect(),
+        )
+    }
+
+    /// Stores what has been done to the schema, and returns it as a change.
+    pub fn settle(&mut self, point: u128) -> Result<SchemaChange> {
+        let edits = self.schema.settle();
+        if !edits.is_empty() {
+            self.history.record(point, &edits).context("cannot write the capture's history")?;
+            (self.references, self.has_changed) = (cascade::references(&self.schema), true);
+            self.shapes.clear();
+        }
+        Ok(SchemaChange { differences: self.schema.differences(&edits), ..SchemaChange::default() })
+    }
+
+    #[inline]
+    pub fn event(
+        &mut self,
+        kind: u8,
+        body: &[u8],
+        is_mariadb: bool,
+        output: &mut Output<'_, '_>,
+    ) -> Result<()> {
+        match kind {
+            kind::QUERY | kind::LOAD_QUERY => self.statement(&Query::read(kind, body)?, is_mariadb, output),
+            kind::TABLE_MAP => {
+                let shape = match self.shapes.get(&body[6..]) {
+                    Some(shape) => shape.clone(),
+                    None => {
+                        let name = TableMap::name(TableMap::head(body)?.1)?;
+                        let shape = TableMap::read(body, is_mariadb).and_then(|map| self.shape(&map, output));
+                        let shape = Arc::new(shape.with_context(|| format!("cannot capture {name}"))?);
+                        self.numbered.retain(|_, other| other.table.name != name);
+                        self.shapes.entry(body[6..].to_vec()).or_insert(shape).clone()
+                    }
+                };
+                let number = Fields(body).number(6)?;
+                // A server numbers a table anew each time that it opens it.
+                if self.numbered.insert(number, shape.clone()).is_none() {
+                    self.numbered.retain(|other, known| {
+                        other.abs_diff(number) < 1 << 16 || !Arc::ptr_eq(known, &shape)
+                    });
+                }
+                Ok(())
+            }
+            _ => {
+                let shape = self
+                    .numbered
+                    .get(&Fields(body).number(6)?)
+                    .context("the log has rows of a table that it has not described")?;
+                rows::translate(kind, body, shape, &mut self.buffers, output)
+                    .with_context(|| format!("cannot capture a row of {}", shape.table.name))
+            }
+        }
+    }
+
+    /// Where the log contradicts the schema, the log is right.
+    fn shape(&mut self, map: &TableMap, output: &mut Output<'_, '_>) -> Result<Shape> {
+        let (name, is_known) = (&map.name, self.schema.table(&map.name).is_some());
+        if map.columns.is_none() && !std::mem::replace(&mut self.has_warned_of_metadata, true) {
+            log::event(
+                log::ATTENTION,
+                "The log does not name its columns. Run: SET GLOBAL binlog_row_metadata = FULL; and put that in the server's option file.",
+            );
+        }
+        if let Some(corrected) = super::shape::correction(self.schema.table(name), map)? {
+            self.schema.correct(name, corrected);
+            let change = self.settle(output.position.point)?;
+            if is_known || self.server.is_some() {
+                log::event(
+                    log::ATTENTION,
+                    format_args!(
+                        "{name} has changed in a way that was not in the log, or not understood; it is loaded again."
+                    ),
+                );
+                output.describe(SchemaChange { reloads: vec![name.clone()], ..change })?;
+            }
+        }
+        let table = self.schema.table(name).context("it is not a user's table")?;
+        let (definition, mut cascades) = (self.definitions.share(table.definition(name)), Vec::new());
+        for reference in self.references.iter().filter(|reference| reference.parent == *name) {
+            let takes = |name: &TableName| self.selection.takes(name);
+            cascades.extend(cascade::Cascade::new(
+                reference,
+                &definition,
+                &self.references,
+                takes,
+                &mut self.definitions,
+            ));
+        }
+        Shape::new(table, map, definition, self.takes(name), cascades)
+    }
+}

@@ -1,0 +1,94 @@
+//! Reads the schema that a server has now.
+
+use anyhow::{Context, Result};
+
+use super::super::connection::Connection;
+use super::super::{qualified, quote};
+use super::table::Setting;
+use super::tokens::{Cursor, Quoting, tokens};
+use super::{Coding, Schema, Session, Table, is_users};
+use crate::engine::{Fault, FaultKind};
+use crate::lcr::TableName;
+
+/// Each one's database, name and type.
+pub const USER_TABLES: &str = "SELECT table_schema, table_name, table_type FROM information_schema.tables WHERE table_schema NOT IN \
+    ('mysql', 'sys', 'information_schema', 'performance_schema') AND table_type <> 'TEMPORARY' AND table_name NOT LIKE BINARY 'redotrail\\_%'";
+
+/// The statement that creates the table, without its counter; `None` if there is no such table.
+pub fn show_table(connection: &mut Connection, name: &TableName) -> Result<Option<String>> {
+    match connection.query(&format!("SHOW CREATE TABLE {}", qualified(name))) {
+        Err(error) if Fault::kind_of(&error) == Some(FaultKind::Absent) => Ok(None),
+        // A view has more columns.
+        shown => Ok(shown?.first().filter(|row| row.0.len() == 2).map(|row| split_counter(row.text(1)).0)),
+    }
+}
+
+/// What SHOW CREATE TABLE says, and apart from that the counter's next value.
+pub fn split_counter(statement: &str) -> (String, Option<u64>) {
+    const OPTION: &str = " AUTO_INCREMENT=";
+    let counter = statement.find("\n) ENGINE=").and_then(|end| Some(end + statement[end..].find(OPTION)?));
+    let Some((head, tail)) = counter.map(|at| (&statement[..at], &statement[at + OPTION.len()..])) else {
+        return (statement.to_owned(), None);
+    };
+    let (digits, rest) = tail.split_at(tail.find(|c: char| !c.is_ascii_digit()).unwrap_or(tail.len()));
+    (head.to_owned() + rest, digits.parse().ok())
+}
+
+pub fn parse_table(statement: &str, name: &TableName, is_mariadb: bool) -> Result<Table> {
+    let tokens = tokens(statement, Quoting::default());
+    let mut cursor = Cursor(&tokens);
+    cursor.until(|token| token.is("("));
+    Table::read(cursor, Setting { name, is_mariadb }, &Coding::default())
+        .with_context(|| format!("the definition of {name} is not understood"))
+}
+
+pub fn read_table(connection: &mut Connection, name: &TableName) -> Result<Option<Table>> {
+    show_table(connection, name)?
+        .map(|statement| parse_table(&statement, name, connection.is_mariadb))
+        .transpose()
+}
+
+impl Schema {
+    /// All that the user may see. Objects that come or go meanwhile may be missed.
+    pub fn read(connection: &mut Connection) -> Result<Self> {
+        let folds_names = connection.query_one("SELECT @@lower_case_table_names <> 0")?.is(0);
+        let mut schema = Self { folds_names, ..Self::default() };
+        let mut session = Session { is_mariadb: connection.is_mariadb, ..Session::default() };
+        let mut play =
+            |session: &Session, sql: &str, quoting| drop(schema.play(Cursor(&tokens(sql, quoting)), session));
+        for row in connection.query("SELECT schema_name, default_character_set_name, default_collation_name FROM information_schema.schemata")? {
+            let sql = format!("CREATE DATABASE {} CHARSET {} COLLATE {}", quote(row.text(0)), row.text(1), row.text(2));
+            play(&session, &sql, Quoting::default());
+        }
+        let lists = [
+            format!("{USER_TABLES} ORDER BY 1, 2"),
+            "SELECT routine_schema, routine_name, routine_type FROM information_schema.routines WHERE routine_schema <> 'sys'".into(),
+            "SELECT event_schema, event_name, 'EVENT' FROM information_schema.events".into(),
+            "SELECT trigger_schema, trigger_name, 'TRIGGER' FROM information_schema.triggers WHERE trigger_schema <> 'sys' ORDER BY action_order".into(),
+        ];
+        for row in connection.query(&lists.join("; "))? {
+            let name = TableName::new(row.text(0), row.text(1));
+            let keyword =
+                if matches!(row.text(2), "BASE TABLE" | "SYSTEM VERSIONED") { "TABLE" } else { row.text(2) };
+            let (sql, mode) = match keyword {
+                _ if !is_users(&name) => continue,
+                "TABLE" | "VIEW" | "SEQUENCE" => (1, None),
+                "FUNCTION" | "PROCEDURE" | "TRIGGER" => (2, Some(1)),
+                _ => (usize::MAX, None),
+            };
+            // One that cannot be read is known by its name alone.
+            let shown = match connection.query(&format!("SHOW CREATE {keyword} {}", qualified(&name))) {
+                Err(error) if Fault::is_transient(&error) => return Err(error),
+                Err(error) if Fault::kind_of(&error) == Some(FaultKind::Absent) => continue,
+                shown => shown.unwrap_or_default(),
+            };
+            let mode = shown.first().zip(mode).map_or("", |(row, mode)| row.text(mode));
+            let quoting = Quoting::of(mode);
+            (session.database, session.mode) = (name.schema.clone(), mode.to_owned());
+            let bare = format!("CREATE {keyword} {}", quote(&name.table));
+            play(&session, shown.first().and_then(|row| row.optional(sql)).unwrap_or(&bare), quoting);
+        }
+        schema.settle();
+        Ok(schema)
+    }
+}

@@ -1,0 +1,201 @@
+//! Reads tables as of a position in the stream.
+
+mod moment;
+mod since;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, bail};
+
+use super::binlog::Place;
+use super::capture::{History, server_name};
+use super::connection::{Connection, Reply};
+use super::readiness::with_grant_on;
+use super::schema::{self, Key, Schema};
+use super::value::Queried;
+use super::{catalog, literal, login, qualified, quote};
+use crate::engine::{Database, Fault, FaultKind, Part, Snapshot, SnapshotReader, TableInfo, joined};
+use crate::home::registry::Registration;
+use crate::lcr::schema::Object;
+use crate::lcr::{Kind, Position, Row, Table, TableName, Value};
+use since::Since;
+
+/// A migration of the source may have to wait for one part, and the target takes it as one transaction.
+const BYTES_PER_PART: u64 = 16 << 20;
+const MAX_PARTS: u64 = 10_000;
+
+/// What all readers have in common.
+struct Shared {
+    database: Database,
+    place: Place,
+    /// These two were read just after the snapshot was taken.
+    schema: Schema,
+    tables: Vec<TableInfo>,
+    is_schema_newer: bool,
+    since: Mutex<Since>,
+}
+
+struct Reader {
+    connection: Connection,
+    shared: Arc<Shared>,
+}
+
+pub fn take(database: &Database, capture: Option<&Registration>, readers: usize) -> Result<Snapshot> {
+    let (connections, (file, place)) = moment::open(database, readers)?;
+    let (mut outside, mut since) = (login::open(database)?, Since::open(database, &file, place)?);
+    let (schema, tables) = (Schema::read(&mut outside)?, catalog::tables(&mut outside)?);
+    since.catch_up(&mut outside)?;
+    if let Some(capture) = capture {
+        let leg = catalog::leg(database, &mut outside, capture)?;
+        History::open(&database.home, &capture.id)?.note_snapshot(leg, place.point(leg))?;
+    }
+    let is_schema_newer = since.has_redefined_any();
+    let shared = Arc::new(Shared {
+        database: database.clone(),
+        place,
+        schema,
+        tables,
+        is_schema_newer,
+        since: Mutex::new(since),
+    });
+    let reader =
+        |connection| Box::new(Reader { connection, shared: shared.clone() }) as Box<dyn SnapshotReader>;
+    Ok(Snapshot { readers: connections.into_iter().map(reader).collect() })
+}
+
+fn changed(name: &TableName) -> anyhow::Error {
+    Fault::error(FaultKind::Stale, format!("{name} was altered, truncated or replaced during the load"))
+}
+
+impl Reader {
+    /// Runs `act` with the table locked against migrations, if none has come since the snapshot. The
+    /// lock goes with a savepoint.
+    fn with_table<T>(
+        &mut self,
+        name: &TableName,
+        act: impl FnOnce(&mut Connection, &schema::Table) -> Result<T>,
+    ) -> Result<T> {
+        let Self { connection, shared } = self;
+        let table = shared.schema.table(name).ok_or_else(|| changed(name))?;
+        match connection.run(&format!("SAVEPOINT part; SELECT * FROM {} LIMIT 0", qualified(name))) {
+            Err(error) if matches!(Fault::kind_of(&error), Some(FaultKind::Absent | FaultKind::Stale)) => {
+                return Err(changed(name));
+            }
+            locked => locked.map_err(|error| with_grant_on(error, connection, "SELECT", &qualified(name)))?,
+        }
+        let check = |connection: &mut Connection| {
+            let mut since = shared.since.lock().unwrap_or_else(PoisonError::into_inner);
+            since.catch_up(connection)?;
+            if !table.is_transactional() && since.has_written(name) {
+                let fix =
+                    format!("Pause its writers, or run: ALTER TABLE {} ENGINE = InnoDB;", qualified(name));
+                return Err(Fault::error(
+                    FaultKind::Stale,
+                    format!("{name} has no transactions, and was written to during the load. {fix}"),
+                ));
+            }
+            if since.has_redefined(name) { Err(changed(name)) } else { Ok(()) }
+        };
+        check(connection)?;
+        let outcome = act(connection, table)?;
+        if !table.is_transactional() {
+            check(connection)?;
+        }
+        connection.run("ROLLBACK TO part; RELEASE SAVEPOINT part").map(|()| outcome)
+    }
+}
+
+/// Conditions that together hold each row once: ranges of the primary key, if that begins with an integer.
+fn ranges(
+    connection: &mut Connection,
+    name: &TableName,
+    table: &schema::Table,
+    count: u64,
+) -> Result<Vec<String>> {
+    let first = table.primary_key().map(Key::columns).and_then(|columns| table.column(columns.first()?));
+    let Some(column) =
+        first.filter(|column| count > 1 && (column.kind() == Kind::Integer || column.base == "bigint"))
+    else {
+        return Ok(vec!["TRUE".into()]);
+    };
+    let column = quote(&column.name);
+    let span = connection
+        .query_one(&format!("SELECT MIN({column}) + 0, MAX({column}) + 0 FROM {}", qualified(name)))?;
+    let [low, high] = [0, 1].map(|end| span.number::<i128>(end).unwrap_or(0));
+    let mut cuts: Vec<i128> =
+        (1..count).map(|part| low + (high - low) * i128::from(part) / i128::from(count)).collect();
+    cuts.dedup();
+    let from = std::iter::once("TRUE".to_owned()).chain(cuts.iter().map(|cut| format!("{column} >= {cut}")));
+    let until = cuts.iter().map(|cut| format!(" AND {column} < {cut}")).chain([String::new()]);
+    Ok(from.zip(until).map(|(from, until)| from + &until).collect())
+}
+
+impl SnapshotReader for Reader {
+    fn export(&mut self) -> Result<String> {
+        bail!(
+            "MySQL cannot share a snapshot, and need not: restore a dump that has its GTIDs, and LOAD with FROMBACKUP"
+        )
+    }
+
+    fn tables(&mut self) -> Result<Vec<TableInfo>> {
+        Ok(self.shared.tables.clone())
+    }
+
+    fn objects(&mut self) -> Result<Vec<Object>> {
+        Ok(self.shared.schema.objects())
+    }
+
+    fn is_described(&mut self) -> Result<bool> {
+        Ok(!self.shared.is_schema_newer)
+    }
+
+    fn position_in(&mut self, capture: &Registration) -> Result<Option<Position>> {
+        let Shared { database: Database { home, .. }, place, .. } = &*self.shared;
+        if !History::exists(home, &capture.id) {
+            return Ok(None);
+        }
+        let leg = History::open(home, &capture.id)?.leg_on(&server_name(&mut self.connection)?)?;
+        Ok(leg.map(|leg| Position::new(capture.start.position.epoch, place.point(leg), 0)))
+    }
+
+    fn parts(&mut self, name: &TableName) -> Result<Vec<Part>> {
+        self.with_table(name, |connection, table| {
+            let sql = "SELECT table_rows, data_length FROM information_schema.tables WHERE";
+            let size = connection.query_one(&format!(
+                "{sql} table_schema = {} AND table_name = {}",
+                literal(&name.schema),
+                literal(&name.table)
+            ))?;
+            let [rows, bytes] = [0, 1].map(|column| size.number::<u64>(column).unwrap_or(0));
+            let ranges = ranges(connection, name, table, bytes.div_ceil(BYTES_PER_PART).min(MAX_PARTS))?;
+            let (definition, estimated_rows) =
+                (Table::new(table.definition(name)), rows / ranges.len() as u64);
+            Ok(ranges
+                .into_iter()
+                .map(|range| Part { table: definition.clone(), estimated_rows, locator: vec![range] })
+                .collect())
+        })
+    }
+
+    fn read(&mut self, part: &Part, sink: &mut dyn FnMut(Row<'_>) -> Result<()>) -> Result<()> {
+        let (name, range) =
+            (&part.table.name, part.locator.first().context("the part is not of a MySQL table")?);
+        self.with_table(name, |connection, table| {
+            let columns: Vec<Queried> = table.sent_columns().map(Queried::new).collect::<Result<_>>()?;
+            let list = joined(&columns, ", ", |column| column.expression.clone());
+            connection.start(format!("SELECT {list} FROM {} WHERE {range}", qualified(name)).as_bytes())?;
+            let (mut row, mut value) = (Vec::new(), Vec::new());
+            connection.finish(|reply| {
+                let Reply::Row(mut fields) = reply else { return Ok(()) };
+                row.clear();
+                for column in &columns {
+                    value.clear();
+                    let found =
+                        fields.nullable()?.map(|bytes| column.append(bytes, &mut value)).transpose()?;
+                    found.map_or(Value::Null, |()| Value::Bytes(&value)).append_to(&mut row);
+                }
+                sink(Row::new(&row))
+            })
+        })
+    }
+}

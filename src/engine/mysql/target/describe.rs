@@ -1,0 +1,109 @@
+//! What applying needs to know of a target's table.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+
+use super::super::connection::Connection;
+use super::super::readiness::with_grant_on;
+use super::super::schema::{Column, Key, Role, parse_table, show_table};
+use super::super::{literal, qualified};
+use super::guard::GUARD;
+use super::spelling::Field;
+use crate::engine::{Fault, FaultKind, TargetTable};
+use crate::lcr::TableName;
+use crate::rules::{Accepts, Slot};
+
+pub struct Described {
+    pub shared: Arc<TargetTable>,
+    /// As SQL has it.
+    pub name: String,
+    pub fields: Vec<Field>,
+    pub columns: Vec<Column>,
+    /// What SHOW CREATE TABLE said.
+    pub statement: String,
+}
+
+/// The triggers that would fire for our rows: each one's table, and what is to be done about it.
+pub fn live_triggers(
+    connection: &mut Connection,
+    database: &str,
+    table: Option<&str>,
+) -> Result<Vec<(String, String)>> {
+    let rows = connection.query(&format!(
+        "SELECT event_object_table, trigger_name FROM information_schema.triggers WHERE event_object_schema = {}{} \
+         AND LOCATE('@redotrail_applying', CONVERT(action_statement USING utf8mb4) COLLATE utf8mb4_bin) = 0",
+        literal(database),
+        table.map_or(String::new(), |table| format!(" AND event_object_table = {}", literal(table)))
+    ))?;
+    let problem = |table: &str, trigger: &str| {
+        format!(
+            "the trigger {trigger} of {} would fire a second time, and MySQL cannot suppress it. Drop it, or put its body between \
+             {GUARD} and END IF. To let it fire in a replicat (a LOAD cannot), add DBOPTIONS NOSUPPRESSTRIGGERS",
+            TableName::new(database, table)
+        )
+    };
+    Ok(rows.iter().map(|row| (row.text(0).to_owned(), problem(row.text(0), row.text(1)))).collect())
+}
+
+pub fn describe(
+    connection: &mut Connection,
+    name: &TableName,
+    handle: usize,
+    fire_triggers: bool,
+) -> Result<Described> {
+    let shown = show_table(connection, name).map_err(|error| {
+        with_grant_on(error, connection, "SELECT, INSERT, UPDATE, DELETE", &qualified(name))
+    })?;
+    let statement =
+        shown.ok_or_else(|| Fault::error(FaultKind::Absent, format!("the target has no table {name}")))?;
+    let table = parse_table(&statement, name, connection.is_mariadb)?;
+    ensure!(
+        table.is_transactional(),
+        "{name} has no transactions, so a crash would repeat changes in it. Run: ALTER TABLE {} ENGINE = InnoDB;",
+        qualified(name)
+    );
+    if !fire_triggers
+        && let Some((_, problem)) = live_triggers(connection, &name.schema, Some(&name.table))?.pop()
+    {
+        bail!(problem);
+    }
+    // Empty where one of the key's values is computed.
+    let places = |key: &Key| {
+        let place = |name: &String| {
+            table.columns.iter().position(|column| column.name == *name && column.generated.is_none())
+        };
+        key.columns().iter().map(place).collect::<Option<Vec<usize>>>().unwrap_or_default()
+    };
+    let mut unique: Vec<&Key> =
+        table.keys.iter().filter(|key| matches!(key.role, Role::Primary | Role::Unique)).collect();
+    unique.sort_by_key(|key| key.role != Role::Primary);
+    let unique: Vec<Vec<usize>> = unique.into_iter().map(places).collect();
+    let is_usable =
+        |key: &&Vec<usize>| !key.is_empty() && key.iter().all(|place| table.columns[*place].not_null);
+    let key = unique.iter().find(is_usable).cloned().unwrap_or_default();
+    let is_unique = |place: &usize| unique.iter().any(|key| key.is_empty() || key.contains(place));
+    let slot = |column: &Column| Slot {
+        name: column.name.clone(),
+        accepts: Accepts::Loose(column.kind()),
+        generated: column.generated.is_some(),
+    };
+    let shared = TargetTable {
+        handle,
+        name: name.clone(),
+        columns: table.columns.iter().map(slot).collect(),
+        key_is_unique: !key.is_empty(),
+        key,
+        unique_columns: (0..table.columns.len()).filter(is_unique).collect(),
+        fixed_columns: Vec::new(),
+        is_watched: fire_triggers,
+        partitions: Vec::new(),
+    };
+    Ok(Described {
+        shared: Arc::new(shared),
+        name: qualified(name),
+        fields: table.columns.iter().map(Field::new).collect(),
+        columns: table.columns,
+        statement,
+    })
+}
