@@ -25,11 +25,13 @@ pub fn explain(target: &mut dyn Target, entry: &Entry<'_>, error: anyhow::Error)
     match described.and_then(|text| target.rollback().map(|()| text)) {
         Ok(text) => {
             let (op, table, position) = (entry.op.name(), &entry.route.table.name, entry.position);
+            // A statement to run keeps its end.
+            let end = if text.ends_with(';') { "" } else { "." };
             Fault::error(
                 kind,
                 format!(
-                    "{op} on {table} at position {position} failed: {}. {WAY_OUT}",
-                    text.trim_end_matches(['.', ';'])
+                    "{op} on {table} at position {position} failed: {}{end} {WAY_OUT}",
+                    text.trim_end_matches('.')
                 ),
             )
         }

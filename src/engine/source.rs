@@ -68,6 +68,10 @@ pub trait Catalog: Unstreamed {
     /// Removes all that `register` made, even in part, and with `logs_all` lets tables log what they
     /// did before. Returns whether there was anything.
     fn unregister(&mut self, id: &str, logs_all: bool) -> Result<bool>;
+    /// Removes what a backup of the source has brought along of the capture.
+    fn remove_copy_of(&mut self, id: &str) -> Result<()> {
+        self.unregister(id, true).map(drop)
+    }
     /// What `register` would say of this database, without registering.
     fn identify(&mut self, id: &str) -> Result<Source>;
     /// All that would keep the selected tables from being captured and loaded, each with its fix.

@@ -119,7 +119,7 @@ pub struct Object {
     /// For a schema, its own name.
     pub schema: String,
     pub name: String,
-    /// A function's argument types, in parentheses.
+    /// A function's argument types, in parentheses; or an index's own name, where that is not its `name`.
     pub arguments: String,
     pub parent: Option<Parent>,
     /// The table whose rules decide on it: for a partition and its parts, the one at the root.
@@ -147,7 +147,16 @@ pub struct Object {
     pub comment: Option<String>,
 }
 
+/// How the name begins of an object that is out of another's way for a moment.
+pub const ASIDE: &str = "redotrail_aside_";
+
 impl Object {
+    /// What its own engine calls it.
+    pub fn own_name(&self) -> &str {
+        let is_index = matches!(self.class, Class::Key | Class::Index) && !self.name.starts_with(ASIDE);
+        if is_index && !self.arguments.is_empty() { &self.arguments } else { &self.name }
+    }
+
     pub fn full_name(&self) -> TableName {
         TableName::new(&self.schema, &self.name)
     }
@@ -176,7 +185,7 @@ impl std::fmt::Display for Object {
         let keyword = self.keyword.to_lowercase();
         match (self.class, self.parent_name()) {
             (Class::Inheritance, Some(table)) => write!(f, "the place of {table} under its parent"),
-            (_, Some(parent)) => write!(f, "{keyword} {} of {parent}", self.name),
+            (_, Some(parent)) => write!(f, "{keyword} {} of {parent}", self.own_name()),
             (Class::Schema | Class::Extension | Class::Other, _) => write!(f, "{keyword} {}", self.name),
             _ => write!(f, "{keyword} {}{}", self.full_name(), self.arguments),
         }

@@ -112,10 +112,10 @@ impl<'a> Plan<'a> {
             "no such table is both captured into the replicat's trail and mapped by it"
         );
         let is_named = matches!(&wish.tables, Tables::Matching(only) if !only.table.is_wild());
+        let mut finished = Vec::new();
         for (name, unit) in units {
             if recorded.get(&name).is_some_and(Option::is_some) && !wish.replace {
-                let hint = if wish.creates { "" } else { "; REPLACE loads it again" };
-                plan.notices.push(format!("{name} was loaded before{hint}."));
+                finished.push(name);
                 continue;
             }
             let has_own_rows = !is_unfinished(&name) && target.has_rows(&unit.table, None)?;
@@ -129,6 +129,12 @@ impl<'a> Plan<'a> {
             }
             plan.units.push(unit);
         }
+        let hint = |what: &str| if wish.creates { String::new() } else { format!("; REPLACE loads {what} again") };
+        plan.notices.extend(match &finished[..] {
+            [] => None,
+            [name] => Some(format!("{name} was loaded before{}.", hint("it"))),
+            names => Some(format!("{} tables were loaded before{}.", names.len(), hint("them"))),
+        });
         problems.extend(plan.nested(link, sources, target)?);
         ensure!(problems.is_empty(), "nothing was loaded:\n{}", problems.join("\n"));
         Ok(plan)

@@ -111,7 +111,11 @@ impl Selection {
     /// Whether `clauses` take the statement, as it concerns `object`.
     pub fn passes(&self, clauses: &[DdlClause], statement: &Statement<'_>, object: &Object) -> bool {
         let subject = statement.subject;
-        let names = [subject.table.clone(), subject.parent_name(), Some(subject.full_name())];
+        let names = [
+            subject.table.clone(),
+            subject.parent_name(),
+            Some(TableName::new(&subject.schema, subject.own_name())),
+        ];
         let names = &names[..if statement.object_type == subject.keyword { 3 } else { 2 }];
         let matches = |clause: &&DdlClause| {
             clause.scope.is_none_or(|scope| scope == self.scope_of(object))
@@ -171,7 +175,7 @@ impl Selection {
             let name = match subject.parent_name() {
                 Some(parent) if statement.object_type != subject.keyword => parent.to_string(),
                 _ if subject.class == Class::Schema => subject.name.clone(),
-                _ => subject.full_name().to_string(),
+                _ => TableName::new(&subject.schema, subject.own_name()).to_string(),
             };
             let sentence = format!("{} {} {name}", statement.operations[0], statement.object_type);
             left_out.extend((!clauses.is_empty() && !left_out.contains(&sentence)).then_some(sentence));

@@ -78,7 +78,6 @@ pub fn join(link: &Link) -> Result<Position> {
         "the target has been written to since it was restored. Restore it again"
     );
     replicats::reposition(&link.home, &link.reader, None, replicats::Begin::After(position))?;
-    // The backup has brought along what the capture keeps in its source.
-    target.unregister(&capture.id, true)?;
+    target.remove_copy_of(&capture.id)?;
     Ok(position)
 }

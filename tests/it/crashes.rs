@@ -19,7 +19,7 @@ pub const BANK: &str = "
     CREATE TABLE pgbench_branches (bid integer PRIMARY KEY, bbalance integer, filler text);
     CREATE TABLE pgbench_tellers (tid integer PRIMARY KEY, bid integer, tbalance integer, filler text);
     CREATE TABLE pgbench_accounts (aid integer PRIMARY KEY, bid integer, abalance integer, filler text);
-    CREATE TABLE pgbench_history (tid integer, bid integer, aid integer, delta integer, mtime timestamp NULL, filler text);
+    CREATE TABLE pgbench_history (tid integer, bid integer, aid integer, delta integer, mtime timestamp, filler text);
     INSERT INTO pgbench_branches VALUES (1, 0, NULL);
     WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10) INSERT INTO pgbench_tellers SELECT i, 1, 0, NULL FROM n;
     WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 100000) INSERT INTO pgbench_accounts SELECT i, 1, 0, '' FROM n;";
@@ -41,7 +41,11 @@ pub fn write_load(source: &Db, is_done: &AtomicBool) {
                 .unwrap();
             continue;
         }
-        let (Ok(mut session), begin) = (source.try_session(), if source.is_sqlite() { "BEGIN IMMEDIATE" } else { "BEGIN" }) else { continue };
+        let (Ok(mut session), begin) =
+            (source.try_session(), if source.is_sqlite() { "BEGIN IMMEDIATE" } else { "BEGIN" })
+        else {
+            continue;
+        };
         for _ in 0..100 {
             let (aid, tid, delta) = (random.u32(1..=100_000), random.u32(1..=10), random.i32(-5000..5000));
             let outcome = session.try_run(&format!(
@@ -218,10 +222,8 @@ on_each_engine!(
 );
 
 fn restart_servers(pipeline: &Pipeline, await_progress: &dyn Fn()) {
-    let servers: Vec<_> = [&pipeline.source, &pipeline.target]
-        .into_iter()
-        .filter(|db| !db.is_sqlite())
-        .collect();
+    let servers: Vec<_> =
+        [&pipeline.source, &pipeline.target].into_iter().filter(|db| !db.is_sqlite()).collect();
     for round in 0..6 {
         match servers[round % servers.len()] {
             Db::Mysql(server, _) => server.restart(""),

@@ -85,7 +85,10 @@ fn a_table_joins_a_running_pipeline_through_its_mapping(engine: Engine) {
     );
     pipeline.ok("STOP ext1");
     pipeline.edit("ext1", "TABLE t;", "TABLE t;\nTABLE x*;");
-    assert_has(&pipeline.fails("LOAD REPLICAT rep1, TABLE x1"), &["x1 is not captured yet"]);
+    // MySQL's log has all tables anyway.
+    if !engine.is_like_mysql() {
+        assert_has(&pipeline.fails("LOAD REPLICAT rep1, TABLE x1"), &["x1 is not captured yet"]);
+    }
     pipeline.ok("START ext1\nLOAD REPLICAT rep1, TABLE x1");
     pipeline.apply(&["INSERT INTO x2 VALUES (3)"]);
     assert_eq!(pipeline.target.table("merged"), ["1", "2", "3"]);

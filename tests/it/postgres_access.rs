@@ -19,8 +19,8 @@ fn guarded(kind: &str, method: &str) -> Db {
     db
 }
 
-/// Turns TLS on, and returns the PEM of the authority behind the certificate for `localhost`.
-fn secure(server: &Arc<Server>, is_self_signed: bool) -> String {
+/// As PEM: a certificate for `localhost`, its key, and the authority behind it.
+pub fn certificate(is_self_signed: bool) -> (String, String, String) {
     let named = |names: Vec<String>, common_name: &str, is_authority| {
         let mut parameters = rcgen::CertificateParams::new(names).unwrap();
         parameters.distinguished_name.push(rcgen::DnType::CommonName, common_name);
@@ -44,8 +44,14 @@ fn secure(server: &Arc<Server>, is_self_signed: bool) -> String {
             (signed.unwrap().pem(), authority.self_signed(&authority_key).unwrap().pem())
         }
     };
+    (certificate, key.serialize_pem(), root)
+}
+
+/// Turns TLS on, and returns the authority.
+fn secure(server: &Arc<Server>, is_self_signed: bool) -> String {
+    let (certificate, key, root) = certificate(is_self_signed);
     server.write("data/server.crt", &certificate);
-    server.write("data/server.key", &key.serialize_pem());
+    server.write("data/server.key", &key);
     Db::Postgres(server.clone(), "postgres".into()).run("ALTER SYSTEM SET ssl = on");
     server.restart("fast");
     root
@@ -53,7 +59,7 @@ fn secure(server: &Arc<Server>, is_self_signed: bool) -> String {
 
 /// Runs every statement that an error message gives.
 pub fn follow_advice(db: &Db, said: &str) {
-    let statements: Vec<&str> = ["ALTER ", "GRANT "]
+    let statements: Vec<&str> = ["ALTER ", "GRANT ", "SET GLOBAL ", "SET PERSIST "]
         .iter()
         .flat_map(|verb| said.match_indices(verb))
         .filter_map(|(at, _)| said[at..].split_inclusive(';').next())

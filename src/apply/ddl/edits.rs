@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::{Report, Schemas, order};
 use crate::engine::{Definer, Edit, Fault, FaultKind};
 use crate::lcr::TableName;
-use crate::lcr::schema::{Class, Difference, Object, SchemaChange};
+use crate::lcr::schema::{ASIDE, Class, Difference, Object, SchemaChange};
 use crate::params::DdlError;
 use crate::rules::Statement;
 
@@ -35,13 +35,19 @@ fn comes_early(object: &Object) -> bool {
 
 /// A source gives some objects a new id when it rebuilds them, which the target need not repeat.
 fn pair_rebuilt(differences: &mut Vec<Difference>) {
+    // Where a column's name has passed to a new one, what looks alike may not be.
+    let columns = |side: fn(&Difference) -> Option<&Object>| {
+        let columns = differences.iter().filter_map(side).filter(|object| object.class == Class::Column);
+        columns.map(|column| (column.parent_name(), column.name.clone())).collect::<HashSet<_>>()
+    };
+    let renewed = &columns(|difference| difference.before.as_ref()) & &columns(Difference::created);
     let likeness = |object: &Object| {
         let is_rebuilt = matches!(
             object.class,
             Class::Schema | Class::Extension | Class::Check | Class::Key | Class::Index
         );
         let needs: Vec<&String> = object.needs.iter().map(|need| &need.id).collect();
-        is_rebuilt.then(|| {
+        (is_rebuilt && !renewed.iter().any(|(table, _)| *table == object.parent_name())).then(|| {
             format!("{:?}", (object.place(), &object.parent, &object.definition, &object.key, needs))
         })
     };
@@ -140,16 +146,24 @@ impl<'a> Editor<'a> {
             };
             if let Some(&holder) = holders.iter().find(holds_name) {
                 let held = self.before(holder);
-                let name = format!("redotrail_aside_{holder}");
+                let name = format!("{ASIDE}{holder}");
                 let schema = if held.class == Class::Schema { name.clone() } else { held.schema.clone() };
                 self.rename(holder, &Object { schema, name, ..held }, definer, report)?;
             }
             if let Some(before) = before.filter(|_| self.rename_is_due(place)) {
                 self.rename(place, &after, definer, report)?;
-                report.done.push(format!(
-                    "{before} is renamed to {}.",
-                    if after.parent.is_some() { after.name.clone() } else { after.full_name().to_string() }
-                ));
+                // An index may have moved only with its table.
+                let is_news = before.parent.is_none() || before.own_name() != after.own_name();
+                report.done.extend(is_news.then(|| {
+                    format!(
+                        "{before} is renamed to {}.",
+                        if after.parent.is_some() {
+                            after.own_name().into()
+                        } else {
+                            after.full_name().to_string()
+                        }
+                    )
+                }));
             }
         }
         for (place, origin) in

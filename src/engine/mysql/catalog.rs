@@ -122,6 +122,10 @@ impl Catalog for Session {
         History::remove(&self.database.home, id)
     }
 
+    fn remove_copy_of(&mut self, _: &str) -> Result<()> {
+        Ok(())
+    }
+
     fn identify(&mut self, id: &str) -> Result<Source> {
         // Servers of one history have nothing else in common, so it is capture that tells them from others.
         let (database, identity) = (self.database(), format!("{NAME} {}", self.database()));

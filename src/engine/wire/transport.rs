@@ -29,7 +29,12 @@ pub struct Transport {
 }
 
 pub fn lost(error: io::Error) -> anyhow::Error {
-    Fault::error(FaultKind::Disconnected, format!("no connection to the server: {error}"))
+    let cause = if error.kind() == io::ErrorKind::UnexpectedEof {
+        "it closed the connection".into()
+    } else {
+        error.to_string()
+    };
+    Fault::error(FaultKind::Disconnected, format!("no connection to the server: {cause}"))
 }
 
 /// The value of the URL option. Zero means no limit.

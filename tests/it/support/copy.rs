@@ -179,7 +179,7 @@ impl Db {
                 let words: Vec<&str> = line.split(' ').filter(|word| !word.starts_with("AUTO_INCREMENT=")).collect();
                 let kind = if line.starts_with('`') { place.to_string() } else if line.contains("KEY `") { "INDEX".into() } else { String::new() };
                 // MySQL says this of a column only if its definition did.
-                let line = words.join(" ").replace(" CHARACTER SET utf8mb4 COLLATE utf8mb4_0900_ai_ci", "");
+                let line = words.join(" ").replace(" CHARACTER SET utf8mb4", "").replace(" COLLATE utf8mb4_0900_ai_ci", "");
                 lines.push(format!("{table}: {kind} {line}"));
             }
         }
@@ -188,7 +188,11 @@ impl Db {
     }
 
     pub fn drop_index(&self, name: &str, table: &str) -> String {
-        if self.engine().is_like_mysql() { format!("DROP INDEX {name} ON {table}") } else { format!("DROP INDEX {name}") }
+        if self.engine().is_like_mysql() {
+            format!("DROP INDEX {name} ON {table}")
+        } else {
+            format!("DROP INDEX {name}")
+        }
     }
 
     pub fn whole_dump(&self) -> Vec<String> {

@@ -40,19 +40,22 @@ pub enum Session {
     Mysql(mysql::Conn),
 }
 
-/// MySQL wants the WITH of an INSERT after the table's name, and the word COLUMN in a renaming.
+/// MySQL wants the WITH of an INSERT after the table's name, and the word COLUMN in a renaming. Its
+/// plain `timestamp` is another type.
 fn for_mysql(sql: &str) -> String {
-    let statement = |sql: &str| {
-        let moved = sql.trim_start().starts_with("WITH RECURSIVE").then(|| {
-            let (with, insert) = sql.split_at(sql.find(" INSERT INTO ")?);
-            let (table, query) = insert.split_at(insert.find(" SELECT ")?);
-            Some(format!("{table} {with}{query}"))
-        });
-        let is_of_column = |(_, rest): &(&str, &str)| rest.split(' ').nth(1) == Some("TO");
-        let renaming = sql.split_once(" RENAME ").filter(is_of_column).map(|(table, rest)| format!("{table} RENAME COLUMN {rest}"));
-        moved.flatten().or(renaming).unwrap_or(sql.into())
+    let mut sql = sql.trim_end().trim_end_matches(';').replace(" timestamp,", " datetime(6),");
+    let mut from = 0;
+    while let Some(with) = sql[from..].find("WITH RECURSIVE").map(|at| from + at) {
+        let insert = with + sql[with..].find(" INSERT INTO ").unwrap();
+        from = insert + sql[insert..].find(" SELECT ").unwrap();
+        let moved = format!("{} {}", &sql[insert + 1..from], &sql[with..insert]);
+        sql.replace_range(with..from, &moved);
+    }
+    let piece = |(place, piece): (usize, &str)| {
+        let word = if place > 0 && piece.split(' ').nth(1) == Some("TO") { "COLUMN " } else { "" };
+        format!("{word}{piece}")
     };
-    sql.trim_end().trim_end_matches(';').split(';').map(statement).collect::<Vec<_>>().join(";")
+    sql.split(" RENAME ").enumerate().map(piece).collect::<Vec<_>>().join(" RENAME ")
 }
 
 impl Db {
@@ -97,7 +100,9 @@ impl Db {
             (Self::Postgres(server, name), Engine::Postgres) => {
                 (Self::Postgres(server.clone(), name), Self::on(&server, "copy"))
             }
-            (Self::Mysql(server, name), _) if source == target => (Self::Mysql(server.clone(), name), Self::on_mysqld(&server, "copy")),
+            (Self::Mysql(server, name), _) if source == target => {
+                (Self::Mysql(server.clone(), name), Self::on_mysqld(&server, "copy"))
+            }
             (source, target) => (source, Self::new(target)),
         }
     }
@@ -135,8 +140,14 @@ impl Db {
     pub fn try_session(&self) -> Result<Session, String> {
         if let Self::Mysql(server, name) = self {
             let mut session = Session::Mysql(server.connect(name).map_err(|error| error.to_string())?);
-            let depth = if server.engine == Engine::Mysql { "cte_max_recursion_depth" } else { "max_recursive_iterations" };
-            return session.try_run(&format!("SET NAMES utf8mb4; {STANDARD_MODE}, {depth} = 10000000")).map(|()| session);
+            let depth = if server.engine == Engine::Mysql {
+                "cte_max_recursion_depth"
+            } else {
+                "max_recursive_iterations"
+            };
+            return session
+                .try_run(&format!("SET NAMES utf8mb4; {STANDARD_MODE}, {depth} = 10000000"))
+                .map(|()| session);
         }
         if !self.is_sqlite() {
             let url = self.url()
@@ -218,8 +229,14 @@ impl Session {
                     .collect())
             }
             Self::Mysql(connection) => {
+                // The other engines print no zeros at the end of a fraction of a second.
+                let is_moment = |text: &[u8]| text.len() == 26 && text[4] == b'-' && text[19] == b'.';
                 let text = |value: mysql::Value| match value {
-                    mysql::Value::Bytes(bytes) => String::from_utf8(bytes).unwrap_or_else(|error| error.as_bytes().escape_ascii().to_string()),
+                    mysql::Value::Bytes(bytes) if is_moment(&bytes) => {
+                        String::from_utf8_lossy(&bytes).trim_end_matches('0').trim_end_matches('.').into()
+                    }
+                    mysql::Value::Bytes(bytes) => String::from_utf8(bytes)
+                        .unwrap_or_else(|error| error.as_bytes().escape_ascii().to_string()),
                     _ => "NULL".into(),
                 };
                 let mut read = || {

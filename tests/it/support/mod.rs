@@ -6,6 +6,7 @@ mod home;
 mod mysqld;
 mod pipeline;
 mod server;
+pub mod sysbench;
 
 pub use copy::Copy;
 pub use database::{Db, Engine};

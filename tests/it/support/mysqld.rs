@@ -8,14 +8,11 @@ use std::sync::{Arc, Mutex};
 use super::server::free_port;
 use super::{Engine, eventually};
 
-const SMALL: [&str; 2] = [
-    "--innodb-log-file-size=16M",
-    "--innodb-redo-log-capacity=16M",
-];
+const SMALL: [&str; 2] = ["--innodb-log-file-size=16M", "--innodb-redo-log-capacity=16M"];
 const USUAL: &str = "--bind-address=127.0.0.1 --skip-name-resolve --log-bin=binlog --binlog-format=ROW --binlog-row-metadata=FULL \
     --sync-binlog=0 --innodb-doublewrite=0 --innodb-use-native-aio=0 --innodb-buffer-pool-size=64M --performance-schema=OFF \
     --character-set-server=utf8mb4";
-const OF_EACH: [&str; 2] = ["--debug-no-sync", "--mysqlx=OFF --gtid-mode=ON --enforce-gtid-consistency=WARN"];
+const OF_EACH: [&str; 2] = ["--debug-no-sync", "--mysqlx=OFF --gtid-mode=ON --enforce-gtid-consistency=ON"];
 
 pub struct Mysqld {
     folder: tempfile::TempDir,
@@ -28,8 +25,12 @@ pub struct Mysqld {
 /// One of the engine's programs. MariaDB's are given by their own names.
 pub fn program(engine: Engine, name: &str) -> Command {
     let variable = if engine == Engine::Mariadb { "REDOTRAIL_TEST_MARIADB" } else { "REDOTRAIL_TEST_MYSQL" };
-    let prefix = PathBuf::from(std::env::var_os(variable).expect("this test needs a server: run it with tests/run"));
-    let path = ["sbin", "bin", "scripts"].into_iter().map(|folder| prefix.join(folder).join(name)).find(|path| path.exists());
+    let prefix =
+        PathBuf::from(std::env::var_os(variable).expect("this test needs a server: run it with tests/run"));
+    let path = ["sbin", "bin", "scripts"]
+        .into_iter()
+        .map(|folder| prefix.join(folder).join(name))
+        .find(|path| path.exists());
     let mut command = Command::new(path.unwrap_or_else(|| panic!("{name} is not in {}", prefix.display())));
     command.arg("--no-defaults");
     command
@@ -47,13 +48,17 @@ fn template(engine: Engine) -> PathBuf {
     static MAKING: Mutex<()> = Mutex::new(());
     let _making = MAKING.lock().unwrap();
     let version = server(engine, Path::new("/")).arg("--version").output().unwrap().stdout;
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{engine:?}-{:08x}", crc32fast::hash(&version)));
+    let path =
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{engine:?}-{:08x}", crc32fast::hash(&version)));
     if !path.exists() {
         let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let data = scratch.path().join("data");
         let output = if engine == Engine::Mariadb {
             let options = [SMALL[0], "--auth-root-authentication-method=normal", "--skip-test-db", "--force"];
-            program(engine, "mariadb-install-db").arg(format!("--datadir={}", data.display())).args(options).output()
+            program(engine, "mariadb-install-db")
+                .arg(format!("--datadir={}", data.display()))
+                .args(options)
+                .output()
         } else {
             server(engine, &data).arg("--initialize-insecure").output()
         };
@@ -69,8 +74,22 @@ impl Mysqld {
     /// `options` have spaces between them, and override the usual ones.
     pub fn start(engine: Engine, options: &str) -> Arc<Self> {
         let folder = tempfile::Builder::new().prefix("redotrail-my").tempdir().unwrap();
-        let server = Self { folder, port: free_port(), engine, options: Mutex::new(options.into()), process: Mutex::default() };
-        assert!(Command::new("cp").arg("-r").arg(template(engine)).arg(server.path("data")).status().unwrap().success());
+        let server = Self {
+            folder,
+            port: free_port(),
+            engine,
+            options: Mutex::new(options.into()),
+            process: Mutex::default(),
+        };
+        assert!(
+            Command::new("cp")
+                .arg("-r")
+                .arg(template(engine))
+                .arg(server.path("data"))
+                .status()
+                .unwrap()
+                .success()
+        );
         server.write("init.sql", "SET sql_log_bin = 0;\nCREATE USER IF NOT EXISTS root@'127.0.0.1';\nGRANT ALL ON *.* TO root@'127.0.0.1' WITH GRANT OPTION;\n");
         server.up();
         Arc::new(server)
@@ -86,15 +105,27 @@ impl Mysqld {
 
     pub fn up(&self) {
         let mut command = server(self.engine, &self.path("data"));
-        for (option, name) in [("socket", "socket"), ("log-error", "log.err"), ("init-file", "init.sql"), ("tmpdir", "")] {
+        for (option, name) in
+            [("socket", "socket"), ("log-error", "log.err"), ("init-file", "init.sql"), ("tmpdir", "")]
+        {
             command.arg(format!("--{option}={}", self.path(name).display()));
         }
-        command.args([format!("--port={}", self.port), format!("--server-id={}", self.port)]).args(USUAL.split_whitespace());
-        command.args(OF_EACH[usize::from(self.engine == Engine::Mysql)].split(' ')).args(self.options.lock().unwrap().split_whitespace());
+        command
+            .args([format!("--port={}", self.port), format!("--server-id={}", self.port)])
+            .args(USUAL.split_whitespace());
+        command
+            .args(OF_EACH[usize::from(self.engine == Engine::Mysql)].split(' '))
+            .args(self.options.lock().unwrap().split_whitespace());
         let mut process = self.process.lock().unwrap();
-        let child = process.insert(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+        let child = process.insert(
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(),
+        );
         eventually("the server is up", || {
-            assert!(child.try_wait().unwrap().is_none(), "{}", fs::read_to_string(self.path("log.err")).unwrap_or_default());
+            assert!(
+                child.try_wait().unwrap().is_none(),
+                "{}",
+                fs::read_to_string(self.path("log.err")).unwrap_or_default()
+            );
             self.connect("").is_ok()
         });
     }
@@ -113,7 +144,10 @@ impl Mysqld {
     }
 
     pub fn connect(&self, database: &str) -> mysql::Result<mysql::Conn> {
-        let options = mysql::OptsBuilder::new().ip_or_hostname(Some("127.0.0.1")).tcp_port(self.port).prefer_socket(false);
+        let options = mysql::OptsBuilder::new()
+            .ip_or_hostname(Some("127.0.0.1"))
+            .tcp_port(self.port)
+            .prefer_socket(false);
         mysql::Conn::new(options.user(Some("root")).db_name(Some(database).filter(|name| !name.is_empty())))
     }
 

@@ -13,12 +13,15 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 use super::super::binlog::Spool;
 use super::super::schema::{Edits, Schema};
-use crate::engine::source::START_AFRESH;
+use crate::engine::TableInfo;
+use crate::engine::source::{START_AFRESH, check_not_a_slip};
 use crate::home::Home;
+use crate::lcr::TableName;
+use crate::rules::Selection;
 
 const FORMAT_VERSION: u32 = 1;
 /// A point is stored as 32 hexadecimal digits, which sort as it does.
-const TABLES: &str = "CREATE TABLE settings (folds_names INTEGER NOT NULL);
+const TABLES: &str = "CREATE TABLE settings (folds_names INTEGER NOT NULL, taken TEXT NOT NULL);
     CREATE TABLE entries (place TEXT, point TEXT, entry TEXT, PRIMARY KEY (place, point));
     CREATE TABLE prepared (point TEXT PRIMARY KEY, id TEXT NOT NULL, decided TEXT);
     CREATE INDEX prepared_id ON prepared (id);
@@ -60,7 +63,7 @@ impl History {
         home.folder("dirchk")?;
         let mut history = Self::connect(&path(home, id))?;
         history.0.execute_batch(&format!("{TABLES}; PRAGMA user_version = {FORMAT_VERSION}"))?;
-        history.0.execute("INSERT INTO settings VALUES (?1)", [schema.folds_names])?;
+        history.0.execute("INSERT INTO settings VALUES (?1, '[]')", [schema.folds_names])?;
         history.record(
             0,
             &schema
@@ -99,6 +102,18 @@ impl History {
         let files = ["history-wal", "history-shm", "history"].map(|extension| path.with_extension(extension));
         files.iter().filter(|file| file.exists()).try_for_each(std::fs::remove_file)?;
         Ok(existed)
+    }
+
+    /// Notes which of the source's `tables` are captured from now on.
+    pub fn select(&mut self, selection: &Selection, tables: &[TableInfo]) -> Result<()> {
+        let names: Vec<TableName> = tables.iter().map(|table| table.name.clone()).collect();
+        let before: String = self.0.query_row("SELECT taken FROM settings", [], |row| row.get(0))?;
+        let is_leaving = |name: &TableName| !selection.takes(name) && names.contains(name);
+        let leaving = serde_json::from_str::<Vec<TableName>>(&before)?.into_iter().find(is_leaving);
+        check_not_a_slip(selection, &names, leaving.map(|name| name.to_string()).as_ref())?;
+        let taken =
+            serde_json::to_string(&names.iter().filter(|name| selection.takes(name)).collect::<Vec<_>>())?;
+        Ok(self.0.execute("UPDATE settings SET taken = ?1 WHERE taken <> ?1", [taken]).map(drop)?)
     }
 
     /// Forgets all from `point` on, and returns the schema there.

@@ -131,8 +131,10 @@ impl Stream {
 pub fn from_server(database: &Database, spec: &CaptureSpec<'_>) -> Result<Stream> {
     let mut connection = login::open(database)?;
     readiness::check_log(&mut connection, spec.selection)?;
-    warn_of_gaps(spec.selection, &catalog::tables(&mut connection)?);
-    let mut history = History::open(&database.home, &spec.registration.id)?;
+    let (mut history, tables) =
+        (History::open(&database.home, &spec.registration.id)?, catalog::tables(&mut connection)?);
+    history.select(spec.selection, &tables)?;
+    warn_of_gaps(spec.selection, &tables);
     let (point, gtids, legs) = (spec.resume.position.point, Token::of(spec.resume)?.gtids, history.legs()?);
     let ((resumed_leg, place), server) = (Place::of_point(point), server_name(&mut connection)?);
     let was = legs

@@ -6,7 +6,7 @@
 use super::column::{Coding, Column};
 use super::key::{Key, Role, same_name};
 use super::table::{Setting, Table, keys_of, read_partitions};
-use super::tokens::Cursor;
+use super::tokens::{Cursor, Token, rename_columns};
 use crate::lcr::TableName;
 
 pub struct Alteration<'a> {
@@ -49,7 +49,7 @@ impl<'a> Alteration<'a> {
     }
 
     pub fn follow(&mut self, mut cursor: Cursor<'_>) -> Option<()> {
-        let is_repartitioning = |pair: &[super::tokens::Token]| {
+        let is_repartitioning = |pair: &[Token]| {
             pair[0].is("PARTITION") && pair[1].is("BY") || pair[0].is("REMOVE") && pair[1].is("PARTITIONING")
         };
         if let Some(tail) =
@@ -284,31 +284,49 @@ impl<'a> Alteration<'a> {
             let place = after.and_then(|after| after.map_or(Some(0), behind)).unwrap_or(columns.len());
             columns.insert(place, column);
         }
-        let now = |name: &String| {
-            let kept = columns.iter().find(|column| column.origin.as_ref() == Some(name));
-            kept.or(columns.iter().find(|column| column.name == *name)).map(|column| column.name.clone())
-        };
-        for key in &mut self.table.keys {
-            let length = key.terms.len();
-            key.terms.retain_mut(|term| {
-                term.column.as_mut().is_none_or(|name| now(name).map(|now| *name = now).is_some())
-            });
-            key.origin.take_if(|_| key.terms.len() < length);
-        }
-        // A check goes with a column that it names.
-        let is_gone = |name: &String| now(name).is_none();
-        let gone: Vec<String> = self.before.iter().filter(|name| is_gone(name)).cloned().collect();
-        self.table.keys.retain(|key| match key.role {
-            Role::Check => !super::tokens::tokens(&key.tail, Default::default())
-                .iter()
-                .any(|token| token.is_name() && gone.iter().any(|name| same_name(name, &token.text))),
-            _ => !key.terms.is_empty(),
-        });
+        self.follow_columns();
         let was_null: Vec<bool> =
             self.table.columns.iter().map(|column| !column.not_null && column.origin.is_some()).collect();
         self.table.add_keys(std::mem::take(&mut self.keys), self.setting);
         self.rewrites |= !self.is_strict
             && self.table.columns.iter().zip(was_null).any(|(column, was)| was && column.not_null);
+    }
+
+    /// Brings indexes and expressions in line with the columns' new names. An index that loses a
+    /// column, or gets a new one of the same name, counts as new; so does a check that is respelled.
+    fn follow_columns(&mut self) {
+        let Table { columns, keys, .. } = &mut self.table;
+        let heirs: Vec<(String, String)> =
+            columns.iter().filter_map(|column| Some((column.origin.clone()?, column.name.clone()))).collect();
+        let heir = |name: &str| heirs.iter().find(|(origin, _)| same_name(origin, name)).map(|(_, now)| now);
+        let is_gone =
+            |name: &str| heir(name).is_none() && self.before.iter().any(|before| same_name(before, name));
+        let respell = |sql: &mut String| std::mem::replace(sql, rename_columns(sql, |name| heir(name).cloned())) != *sql;
+        keys.retain_mut(|key| {
+            if key.role == Role::Check {
+                let is_kept = !key.names(is_gone);
+                key.origin.take_if(|_| respell(&mut key.tail));
+                return is_kept;
+            }
+            key.origin.take_if(|_| key.terms.iter().flat_map(|term| &term.column).any(|name| is_gone(name)));
+            key.terms.retain_mut(|term| {
+                let now = |name: &str| {
+                    heir(name)
+                        .or(columns.iter().map(|column| &column.name).find(|other| same_name(other, name)))
+                        .cloned()
+                };
+                term.column.as_mut().is_none_or(|name| now(name).map(|now| *name = now).is_some())
+            });
+            !key.terms.is_empty()
+        });
+        for column in columns.iter_mut().filter(|column| column.origin.is_some()) {
+            column
+                .generated
+                .iter_mut()
+                .map(|(expression, _)| expression)
+                .chain(&mut column.check)
+                .for_each(|sql| _ = respell(sql));
+        }
     }
 
     /// For CREATE INDEX.

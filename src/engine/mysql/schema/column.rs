@@ -31,6 +31,14 @@ const SYNONYMS: [(&str, &str); 15] = [
 ];
 const INTEGERS: [(&str, u32); 5] =
     [("tinyint", 1), ("smallint", 2), ("mediumint", 3), ("int", 4), ("bigint", 8)];
+/// What MariaDB prints for a signed and an unsigned column that was given no width.
+const INTEGER_WIDTHS: [(&str, [u32; 2]); 5] = [
+    ("tinyint", [4, 3]),
+    ("smallint", [6, 5]),
+    ("mediumint", [9, 8]),
+    ("int", [11, 10]),
+    ("bigint", [20, 20]),
+];
 const TEXTS: [(&str, u64); 4] =
     [("tinytext", 255), ("text", 65_535), ("mediumtext", 16_777_215), ("longtext", u32::MAX as u64)];
 
@@ -180,6 +188,13 @@ impl Column {
                 }
             }
         }
+        let usual_width = INTEGER_WIDTHS
+            .iter()
+            .find(|(base, _)| *base == column.base)
+            .map(|(_, widths)| widths[usize::from(column.is_unsigned)]);
+        if usual_width.is_some() && column.argument(0) == usual_width {
+            column.arguments.clear();
+        }
         column.not_null |= column.is_counter || asides.is_primary;
         column.set_coding(column.coding.clone().or(inherited));
         if let Some(charset) = column.coding.charset().filter(|_| is_binary) {
@@ -285,6 +300,10 @@ impl Column {
 
     /// Without an integer's display width, which only some servers keep.
     pub fn plain_type_name(&self) -> String {
+        // They are one type in MariaDB.
+        if matches!(&*self.base, "json" | "longtext") {
+            return "longtext or json".into();
+        }
         let has_width = self.base == "year" || self.integer_bytes().is_some();
         Self { arguments: if has_width { Vec::new() } else { self.arguments.clone() }, ..self.clone() }
             .type_name()
@@ -307,8 +326,9 @@ impl Column {
 
     /// All but the name and AUTO_INCREMENT. The character set is left out if it is `inherited`.
     pub fn definition(&self, inherited: &Coding) -> String {
+        let is_inherited = (self.coding.charset(), &self.coding.collation) == (inherited.charset(), &inherited.collation);
         let mut clauses = vec![
-            self.type_name() + &if self.coding == *inherited { String::new() } else { self.coding.spelled() },
+            self.type_name() + &if is_inherited { String::new() } else { self.coding.spelled() },
         ];
         clauses.extend(self.generated.as_ref().map(|(expression, is_stored)| {
             format!("GENERATED ALWAYS AS ({expression}) {}", if *is_stored { "STORED" } else { "VIRTUAL" })

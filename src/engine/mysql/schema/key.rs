@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::super::quote;
-use super::tokens::Cursor;
+use super::tokens::{Cursor, Quoting, tokens};
 use crate::engine::joined;
 use crate::lcr::{Effect, TableName};
 
@@ -132,6 +132,16 @@ impl Key {
     /// Empty if one of its terms is an expression.
     pub fn columns(&self) -> Vec<String> {
         self.terms.iter().map(|term| term.column.clone()).collect::<Option<_>>().unwrap_or_default()
+    }
+
+    /// Whether it is a check with a name in it that `is_meant`.
+    pub fn names(&self, is_meant: impl Fn(&str) -> bool) -> bool {
+        self.role == Role::Check && tokens(&self.tail, Quoting::default()).iter().any(|word| word.is_name() && is_meant(&word.text))
+    }
+
+    /// Whether the two could not stand in one table.
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        (self.role == other.role || self.role.is_index() && other.role.is_index()) && same_name(&self.name, &other.name)
     }
 
     pub fn has_prefix(&self) -> bool {

@@ -24,12 +24,11 @@ use serde::{Deserialize, Serialize};
 use crate::lcr::TableName;
 pub use column::{Coding, Column};
 pub use key::{Key, Role, Term, same_name};
-pub use objects::own_name;
 pub use program::Program;
 pub use read::{USER_TABLES, parse_table, read_table, show_table, split_counter};
 pub use statement::Session;
 pub use table::Table;
-pub use tokens::{Cursor, Quoting, Sort, Token, names_in, respell, tokens};
+pub use tokens::{Cursor, Quoting, Sort, Token, names_in, rename_columns, respell, tokens};
 
 /// A keyword such as TABLE, and a name. A database has its own as the schema.
 pub type Place = (String, TableName);

@@ -10,16 +10,6 @@ use crate::engine::joined;
 use crate::lcr::TableName;
 use crate::lcr::schema::{Class, ColumnFacts, Difference, KeyFacts, Need, Object, Parent};
 
-/// How the name begins of an object that is out of another's way for a moment.
-pub const ASIDE: &str = "redotrail_aside_";
-
-/// Other engines want an index's name to be the only one in its schema, so ours has its table's
-/// before it, and the one that MySQL knows it by is in `arguments`.
-pub fn own_name(object: &Object) -> &str {
-    let is_index = matches!(object.class, Class::Key | Class::Index) && !object.name.starts_with(ASIDE);
-    if is_index && !object.arguments.is_empty() { &object.arguments } else { &object.name }
-}
-
 fn id(keyword: &str, origin: Option<&TableName>, name: &TableName) -> String {
     format!("{keyword} {} {}", if origin.is_some() { "was" } else { "is" }, origin.unwrap_or(name))
 }
@@ -215,6 +205,7 @@ fn key_object(table: &Object, key: &Key) -> Object {
         actions: (action("UPDATE") + &action("DELETE")).trim().to_owned(),
     });
     (object.definition, object.version) = (key.tail.clone(), key.tail.clone());
+    // Other engines want an index's name to be the only one in its schema.
     if key.role.is_index() {
         let own = if key.role == Role::Primary {
             "pkey"

@@ -42,6 +42,7 @@ struct Player<'a> {
 
 impl Schema {
     pub fn play(&mut self, mut cursor: Cursor<'_>, session: &Session) -> Outcome {
+        cursor.0 = cursor.0.split_last().filter(|(last, _)| last.is(";")).map_or(cursor.0, |(_, rest)| rest);
         if cursor.eat("SET STATEMENT") {
             cursor.until(|token| token.is("FOR"));
             cursor.take();
@@ -99,8 +100,9 @@ impl Player<'_> {
             "RENAME" | "GRANT" | "REVOKE" | "SET" | "FLUSH" | "ANALYZE" | "OPTIMIZE" | "REPAIR"
             | "INSTALL" | "UNINSTALL" => None,
             _ => {
- self.outcome.is_dml = true;
- None }
+                self.outcome.is_dml = true;
+                None
+            }
         }
     }
 
@@ -331,10 +333,10 @@ impl Player<'_> {
                 let table = cursor.eat("ON").then(|| self.name(&mut cursor))??;
                 self.alter(&table, false, |alteration| {
                     alteration
-                            .table
-                            .keys
-                            .retain(|key| !key.role.is_index() || !same_name(&key.name, &first.table));
-Some(())
+                        .table
+                        .keys
+                        .retain(|key| !key.role.is_index() || !same_name(&key.name, &first.table));
+                    Some(())
                 })?;
             }
             "TRIGGER" => {

@@ -122,10 +122,11 @@ impl Table {
                 self.column(name).into_iter().for_each(|column| name.clone_from(&column.name));
             }
             let columns = key.columns();
-            if key.role == Role::Foreign
-                && !is_served(&columns, &keys)
-                && !self.keys.iter().any(|key| key.serves(&columns))
-            {
+            let has_longer = self.keys.iter().any(|other| {
+                other.serves(&columns) && (!other.is_helper || other.terms.len() > columns.len())
+            });
+            if key.role == Role::Foreign && !is_served(&columns, &keys) && !has_longer {
+                self.keys.retain(|other| !other.is_helper || !columns.starts_with(&other.columns()));
                 let name = if key.name.is_empty() { &key.helper_name } else { &key.name }.clone();
                 self.add_key(
                     Key { name, terms: key.terms.clone(), is_helper: true, ..Key::default() },
@@ -163,9 +164,7 @@ impl Table {
             }
         };
         key.helper_name.clear();
-        self.keys.retain(|other| {
-            other.role.is_index() != key.role.is_index() || !same_name(&other.name, &key.name)
-        });
+        self.keys.retain(|other| !other.clashes_with(&key));
         self.keys.push(key);
     }
 

@@ -256,3 +256,14 @@ pub fn respell(sql: &str, renames: &[(TableName, TableName)]) -> String {
     }
     respelled
 }
+
+/// An expression with each name replaced for which `now` has another.
+pub fn rename_columns(sql: &str, now: impl Fn(&str) -> Option<String>) -> String {
+    let mut words = tokens(sql, Quoting::default());
+    for word in words.iter_mut().filter(|word| word.is_name()) {
+        if let Some(now) = now(&word.text).filter(|now| !super::same_name(now, &word.text)) {
+            (word.sort, word.text) = (Sort::Name, now);
+        }
+    }
+    Cursor(&words).spelled()
+}

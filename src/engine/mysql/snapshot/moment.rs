@@ -11,6 +11,7 @@ use super::super::binlog::{End, Place};
 use super::super::connection::{Connection, is_denial};
 use super::super::{catalog, login, qualified, readiness};
 use crate::engine::{Database, Fault, FaultKind, joined};
+use crate::home::log;
 
 const BEGIN: &str =
     "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
@@ -55,6 +56,17 @@ fn begin_on_mariadb(readers: &mut [Connection]) -> Result<Vec<Moment>> {
 
 /// Where commits come too fast and cannot be held, fewer readers are left.
 fn on_mariadb(holder: &mut Connection, readers: &mut Vec<Connection>) -> Result<Moment> {
+    // Only a session that logs nothing lets go of a table's lock with a savepoint.
+    if Fault::refusal(readers.iter_mut().try_for_each(|reader| reader.run("SET sql_log_bin = 0")))?.is_some()
+    {
+        let fix = readiness::grant(holder, "BINLOG ADMIN", "*.*")?;
+        log::event(
+            log::ATTENTION,
+            format_args!(
+                "A migration of the source must wait until this load has ended. To spare it that, run: {fix}"
+            ),
+        );
+    }
     let mut moments = begin_on_mariadb(readers)?;
     for attempts_left in (0..FREE_ATTEMPTS).rev() {
         if moments.iter().all(|moment| *moment == moments[0]) {

@@ -123,7 +123,7 @@ impl Pipeline {
                 }
                 Some(Expected::Rows(_, due)) if warnings > due && sent.is_empty() => {
                     has_last_warned = true;
-Ok(())
+                    Ok(())
                 }
                 Some(Expected::Rows(_, due)) if warnings > due => {
                     Err(Fault::error(FaultKind::Refused, "the server warns that it has changed a value"))

@@ -98,8 +98,9 @@ impl<'a> MyDefiner<'a> {
         around.map_or(Ok(()), |[_, after]| connection.run(after))?;
         match outcome {
             Ok(()) => {
- self.journal.carried_out();
- Ok(()) }
+                self.journal.carried_out();
+                Ok(())
+            }
             Err(error) => {
                 if is_announced && !Fault::is_transient(&error) {
                     self.journal.take_back(connection)?;

@@ -3,9 +3,7 @@
 use anyhow::Result;
 
 use super::super::super::connection::has_any_code;
-use super::super::super::schema::{
-    Coding, Column, Cursor, Key, Quoting, Role, Table, own_name, read_table, tokens,
-};
+use super::super::super::schema::{Coding, Column, Cursor, Key, Quoting, Role, Table, read_table, rename_columns, same_name, tokens};
 use super::super::super::{literal, qualified, quote};
 use super::translate::{self, FOREIGN};
 use super::{MyDefiner, parse_column, subject};
@@ -37,7 +35,7 @@ fn unclear(object: &Object) -> anyhow::Error {
 fn index_of(object: &Object) -> Result<Key> {
     let key = Key::read(Cursor(&tokens(&object.definition, Quoting::default())), &object.schema, None)
         .ok_or_else(|| unclear(object))?;
-    Ok(Key { name: own_name(object).into(), ..key })
+    Ok(Key { name: object.own_name().into(), ..key })
 }
 
 fn column_clause(column: &Column) -> String {
@@ -78,13 +76,13 @@ fn foreign_key_clause(
     )
 }
 
-fn drop_clause(object: &Object) -> String {
+fn drop_clause(object: &Object, is_mariadb: bool) -> String {
     match object.class {
         _ if is_primary(object) => "DROP PRIMARY KEY".into(),
         Class::Column => format!("DROP COLUMN {}", quote(&object.name)),
         Class::ForeignKey => format!("DROP FOREIGN KEY {}", quote(&object.name)),
-        Class::Check => format!("DROP CONSTRAINT {}", quote(&object.name)),
-        _ => format!("DROP INDEX {}", quote(own_name(object))),
+        Class::Check => format!("DROP {} {}", if is_mariadb { "CONSTRAINT" } else { "CHECK" }, quote(&object.name)),
+        _ => format!("DROP INDEX {}", quote(object.own_name())),
     }
 }
 
@@ -194,14 +192,14 @@ impl MyDefiner<'_> {
     pub(super) fn has_part(&mut self, object: &Object) -> Result<bool> {
         let Some(table) = read_table(self.connection()?, &subject(object).1)? else { return Ok(false) };
         let has_constraint = |role| {
-            table.keys.iter().any(|key| key.role == role && key.name.eq_ignore_ascii_case(&object.name))
+            table.keys.iter().any(|key| key.role == role && same_name(&key.name, &object.name))
         };
         Ok(match object.class {
             _ if is_primary(object) => table.primary_key().is_some(),
             Class::Column => table.column(&object.name).is_some(),
             Class::ForeignKey => has_constraint(Role::Foreign),
             Class::Check => has_constraint(Role::Check),
-            _ => table.index(own_name(object)).is_some(),
+            _ => table.index(object.own_name()).is_some(),
         })
     }
 
@@ -267,17 +265,17 @@ impl MyDefiner<'_> {
     pub(super) fn drop_part(&mut self, object: &Object) -> Result<()> {
         let columns =
             object.key.as_ref().map(|key| joined(&key.columns, ", ", |name| quote(name))).unwrap_or_default();
-        match self.alter_table(object, &drop_clause(object)) {
+        match self.alter_table(object, &drop_clause(object, self.is_mariadb)) {
             Err(error)
                 if has_any_code(&error, &INDEX_IS_NEEDED)
                     && !columns.is_empty()
                     && object.class != Class::ForeignKey =>
             {
-                let spare = format!("{SPARE}_{:08x}", crc32fast::hash(own_name(object).as_bytes()));
-                self.alter_table(object, &format!("ADD KEY {spare} ({columns}), {}", drop_clause(object)))
+                let spare = format!("{SPARE}_{:08x}", crc32fast::hash(object.own_name().as_bytes()));
+                self.alter_table(object, &format!("ADD KEY {spare} ({columns}), {}", drop_clause(object, self.is_mariadb)))
             }
             Err(error) if has_any_code(&error, &TIED_BY_FOREIGN_KEY) && object.class == Class::Column => {
-                self.untie(object).and_then(|()| self.alter_table(object, &drop_clause(object)))
+                self.untie(object).and_then(|()| self.alter_table(object, &drop_clause(object, self.is_mariadb)))
             }
             outcome => outcome.and_then(|()| self.drop_spares(object)),
         }
@@ -332,18 +330,26 @@ impl MyDefiner<'_> {
     }
 
     pub(super) fn rename_part(&mut self, from: &Object, to: &Object) -> Result<()> {
-        let (old, new) = (quote(own_name(from)), quote(own_name(to)));
+        let (old, new) = (quote(from.own_name()), quote(to.own_name()));
         match from.class {
             _ if old == new || is_primary(from) => Ok(()),
-            Class::Column => self.alter_table(from, &format!("RENAME COLUMN {old} TO {new}")),
+            Class::Column => {
+                // MySQL does not follow the name into checks, as MariaDB does.
+                let (mut clauses, is_it) = (format!("RENAME COLUMN {old} TO {new}"), |name: &str| same_name(name, &from.name));
+                for check in self.table_of(from)?.keys.iter().filter(|key| !self.is_mariadb && key.names(is_it)) {
+                    let respelled = rename_columns(&check.tail, |name| is_it(name).then(|| to.name.clone()));
+                    clauses += &format!(", DROP CHECK {0}, ADD CONSTRAINT {0} {respelled}", quote(&check.name));
+                }
+                self.alter_table(from, &clauses)
+            }
             Class::Key | Class::Index => self.alter_table(from, &format!("RENAME INDEX {old} TO {new}")),
             // A constraint cannot be renamed. Its columns and tables are spelled as they are on the target.
             _ => {
-                let table = self.table_of(from)?;
+                let (table, role) = (self.table_of(from)?, if from.class == Class::Check { Role::Check } else { Role::Foreign });
                 let Some(key) = table
                     .keys
                     .iter()
-                    .find(|key| !key.role.is_index() && key.name.eq_ignore_ascii_case(&from.name))
+                    .find(|key| key.role == role && same_name(&key.name, &from.name))
                 else {
                     return Ok(());
                 };
@@ -353,7 +359,7 @@ impl MyDefiner<'_> {
                     }
                     None => format!("CONSTRAINT {new} {}", key.tail),
                 };
-                self.alter_table(from, &format!("{}, ADD {clause}", drop_clause(from)))
+                self.alter_table(from, &format!("{}, ADD {clause}", drop_clause(from, self.is_mariadb)))
             }
         }
     }
@@ -369,12 +375,12 @@ impl MyDefiner<'_> {
                 let subject = subject(after);
                 Fault::refusal(self.prepare(
                     &subject,
-                    &format!("ALTER TABLE {} {}", qualified(&subject.1), drop_clause(after)),
+                    &format!("ALTER TABLE {} {}", qualified(&subject.1), drop_clause(after, self.is_mariadb)),
                 ))?;
                 self.add_part(after)
             }
             _ => {
-                let clauses = format!("{}, {}", drop_clause(after), self.add_clauses(after)?);
+                let clauses = format!("{}, {}", drop_clause(after, self.is_mariadb), self.add_clauses(after)?);
                 self.alter_table(after, &clauses)
             }
         }
@@ -386,6 +392,8 @@ impl MyDefiner<'_> {
         let now = table.column(&object.name).ok_or_else(|| absent(object))?;
         column.is_counter =
             counts.unwrap_or(now.is_counter && object.column.as_ref().is_some_and(|facts| facts.is_counter));
+        // There it has become one of the table's.
+        column.check.take_if(|_| !self.is_mariadb && table.keys.iter().any(|key| key.names(|name| same_name(name, &object.name))));
         if is_foreign(object) {
             translate::keep_indexable(&mut column, now, &table.keys);
         }

@@ -1,0 +1,256 @@
+//! MySQL and MariaDB as targets: rows that the server would rewrite, and schemas.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::crashes::Finish;
+use crate::support::Engine::{Mariadb, Mysql, Postgres, Sqlite};
+use crate::support::*;
+
+const SHOP: &str = include_str!("shop_mysql.sql");
+
+fn shop(source: Engine, target: Engine) -> (Copy, String) {
+    let copy = Copy::between(Db::new(source), Db::new(target));
+    copy.source.run(SHOP);
+    let said = copy.replicate(&[]);
+    (copy, said)
+}
+
+const MIGRATIONS: &[&str] = &[
+    "ALTER TABLE users ADD nick varchar(20) NOT NULL DEFAULT 'none' AFTER id, ADD UNIQUE (nick, id), ADD CONSTRAINT named CHECK (nick <> '')",
+    "ALTER TABLE users DROP CONSTRAINT named, CHANGE nick handle varchar(40) COMMENT 'shown'; UPDATE users SET handle = CONCAT('h', id)",
+    "ALTER TABLE orders MODIFY state enum('new','paid','held') NOT NULL DEFAULT 'held'; INSERT INTO orders (user, total) VALUES (1, 2)",
+    "ALTER TABLE orders MODIFY total decimal(12,1) NOT NULL",
+    "ALTER TABLE orders DROP FOREIGN KEY of_user; ALTER TABLE orders ADD FOREIGN KEY (user) REFERENCES users (id) ON DELETE CASCADE",
+    "CREATE INDEX by_user_and_state ON orders (user, state); ALTER TABLE orders RENAME INDEX by_user_and_state TO by_both",
+    "ALTER TABLE items DROP PRIMARY KEY, ADD id int AUTO_INCREMENT PRIMARY KEY FIRST, ADD UNIQUE (`order`, place)",
+    "ALTER TABLE items DROP PRIMARY KEY, ADD PRIMARY KEY (id, place)",
+    "CREATE TABLE likes (a int unsigned, b int CHECK (b > 0), CONSTRAINT who FOREIGN KEY (a) REFERENCES users (id))",
+    "ALTER TABLE likes DROP FOREIGN KEY who; ALTER TABLE likes ADD FOREIGN KEY (a) REFERENCES users (id)",
+    "CREATE INDEX wider ON likes (a, b); ALTER TABLE likes DROP b, ADD b int DEFAULT 1",
+    "ALTER TABLE users RENAME COLUMN prefs TO tastes; ALTER TABLE users MODIFY tastes json DEFAULT ('[]')",
+    "ALTER TABLE notes CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_bin, COMMENT = 'converted'; INSERT INTO notes VALUES ('🦀', NULL)",
+    "ALTER TABLE notes ADD at datetime NOT NULL DEFAULT CURRENT_TIMESTAMP",
+    "ALTER TABLE events ADD PARTITION (PARTITION p3 VALUES LESS THAN (30)); INSERT INTO events VALUES (25); ALTER TABLE events DROP PARTITION p1",
+    "RENAME TABLE items TO line_items; UPDATE line_items SET amount = 9",
+    "CREATE OR REPLACE VIEW buyers AS SELECT id, email FROM users; DROP FUNCTION doubled; DROP TRIGGER noted",
+    "CREATE TRIGGER noted AFTER DELETE ON users FOR EACH ROW INSERT INTO notes (body) VALUES ('gone'); DELETE FROM users WHERE id = 2",
+];
+
+fn a_real_schema_is_copied_and_migrated(engine: Engine) {
+    let (copy, said) = shop(engine, engine);
+    assert!(!said.contains("NOTE"), "{said}");
+    copy.assert_same();
+    assert_eq!(copy.target.value("SELECT doubled(count(*)) FROM buyers"), "4");
+    for migration in MIGRATIONS {
+        copy.source.run(migration);
+        copy.assert_same();
+    }
+    assert_has(&copy.ok("CUTOVER rmain"), &["The schemas agree", "GO: the application"]);
+    copy.target.run("INSERT INTO users (email) VALUES ('new'); DELETE FROM users WHERE id = 1");
+    assert_eq!(
+        copy.target.value("SELECT (SELECT max(id) FROM users), count(*) FROM notes WHERE body = 'gone'"),
+        "4|2"
+    );
+}
+
+fn migrations_pass(source: Engine, target: Engine) {
+    let (copy, _) = shop(source, target);
+    for migration in MIGRATIONS {
+        copy.apply(&[migration]);
+    }
+    for query in [
+        "id, handle, email FROM users",
+        "id, \"user\", state, total FROM orders",
+        "* FROM events",
+        "id, amount FROM line_items",
+        "body, at FROM notes",
+    ] {
+        let rows = |db: &Db| db.table(&format!("(SELECT {query}) t"));
+        assert_eq!(rows(&copy.source), rows(&copy.target));
+    }
+    assert_has(&copy.ok("CUTOVER rmain"), &["GO: the application"]);
+    copy.target.run("INSERT INTO users (email) VALUES ('new')");
+    assert_eq!(copy.target.value("SELECT max(id) FROM users"), "4");
+}
+
+fn postgres_s_real_schema_arrives(engine: Engine) {
+    let copy = Copy::between(Db::new(Postgres), Db::new(engine));
+    copy.source.run(crate::replicate::SHOP);
+    assert_has(&copy.refused(&[]), &["REPLACEBADVALUES"]);
+    copy.write("dirprm/rmain.prm", copy.read("dirprm/rmain.prm").replace("*;", "*, REPLACEBADVALUES;"));
+    copy.replicate(&[]);
+    copy.apply(&[
+        "UPDATE users SET seen = now(), prefs = '{\"a\": 1.50}'; UPDATE products SET price = 1; UPDATE tags SET name = name",
+        "ALTER TABLE carriers ALTER id TYPE bigint; ALTER TABLE shipments ALTER carrier TYPE bigint, ADD number serial",
+        "ALTER TABLE settings ALTER key SET DEFAULT 'k', ADD a text NOT NULL DEFAULT 'it''s', ADD b bool DEFAULT true; CREATE INDEX ON settings (value, a)",
+        "INSERT INTO settings (key) VALUES ('a'), ('á'), ('a '); ALTER TABLE settings ADD UNIQUE (key, a)",
+    ]);
+    for table in copy.source.tables() {
+        let count = |db: &Db, table: &str| db.value(&format!("SELECT count(*) FROM {table}"));
+        assert_eq!(
+            count(&copy.source, &table),
+            count(&copy.target, &table.replace("billing.\"", "\"billing_")),
+            "{table}"
+        );
+    }
+    assert_eq!(copy.target.value("SELECT DISTINCT a, b FROM settings"), "it's|1");
+    assert_has(
+        &copy.target.dump().concat(),
+        &["PRIMARY KEY (`warehouse`,`sku`)", "REFERENCES `users` (`id`) ON DELETE CASCADE", "AUTO_INCREMENT"],
+    );
+    assert_has(&copy.ok("CUTOVER rmain"), &["GO: the application"]);
+}
+
+fn the_server_does_not_rewrite_what_is_sent(engine: Engine) {
+    let (source, target) = (
+        Db::new(Sqlite),
+        Db::on_mysqld(&Mysqld::start(engine, "--sql-mode= --default-time-zone=+02:00"), "copy"),
+    );
+    source.run("CREATE TABLE t (id integer PRIMARY KEY, s text, at text)");
+    target.run("CREATE TABLE t (id int AUTO_INCREMENT PRIMARY KEY, s varchar(2), at timestamp NOT NULL DEFAULT CURRENT_TIMESTAMP ON UPDATE CURRENT_TIMESTAMP)");
+    let pipeline = Pipeline::start(source, target, &Plan::default());
+    for statement in [
+        "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 9) INSERT INTO t SELECT i, 'a', '2020-01-01 00:00:00' FROM n",
+        "UPDATE t SET s = 'b'",
+        "UPDATE t SET s = s",
+        "UPDATE t SET s = 'c' WHERE id = 0",
+    ] {
+        pipeline.source.run(statement);
+        pipeline.assert_equal(&["t"]);
+    }
+    for (change, said, mend) in
+        [("s = 'long'", "too long", "s text"), ("at = NULL", "NOT NULL", "at timestamp NULL")]
+    {
+        pipeline.source.run(&format!("UPDATE t SET {change}"));
+        assert_has(&pipeline.abend_of("rep1"), &[said]);
+        pipeline.target.run(&format!("ALTER TABLE t MODIFY {mend}"));
+        pipeline.ok("START rep1");
+        pipeline.assert_equal(&["t"]);
+    }
+}
+
+fn tables_that_would_repeat_changes_are_named_beforehand(engine: Engine) {
+    let copy = Copy::between(Db::new(Sqlite), Db::new(engine));
+    copy.source.run("CREATE TABLE m (n integer); CREATE TABLE t (n integer); INSERT INTO t VALUES (1)");
+    copy.target.run("CREATE TABLE m (n int) ENGINE = MyISAM; CREATE TABLE t (n int); CREATE TRIGGER more BEFORE INSERT ON t FOR EACH ROW SET NEW.n = 9");
+    assert_has(
+        &copy.refused(&[]),
+        &["ALTER TABLE `shop`.`m` ENGINE = InnoDB", "trigger more of shop.t", "@redotrail_applying"],
+    );
+    assert_eq!(copy.target.whole_dump().concat().matches("redotrail").count(), 0);
+}
+
+/// The replicat is killed at each statement in turn, which the server then still carries out, or not.
+fn a_schema_change_is_made_once_wherever_a_crash_cuts_it(engine: Engine) {
+    let copy = Copy::of(
+        engine,
+        engine,
+        "CREATE TABLE a (x int, y int); CREATE TABLE b (x int, y int); INSERT INTO a VALUES (1, 2); INSERT INTO b VALUES (3, 4)",
+    );
+    let waiting = |info: &str| {
+        copy.target.value(&format!(
+            "SELECT id FROM information_schema.processlist WHERE db = 'copy' AND info LIKE '{info}'"
+        ))
+    };
+    copy.apply(&["ALTER TABLE a ADD z int"]);
+    for (change, steps) in
+        [("RENAME TABLE a TO c, b TO a, c TO b", 3), ("ALTER TABLE a CHANGE x y int, CHANGE y x int", 3)]
+    {
+        for (step, is_carried_out) in (1..=steps).flat_map(|step| [(step, false), (step, true)]) {
+            // A trigger holds the replicat as it notes the step, or the one after it.
+            let mut holder = copy.target.session();
+            holder.run(&format!(
+                "DO GET_LOCK('hold', 0); DROP TRIGGER IF EXISTS hold; CREATE TRIGGER hold BEFORE {} FOR EACH ROW IF {} THEN DO GET_LOCK('hold', 100), RELEASE_LOCK('hold'); END IF",
+                if is_carried_out && step == steps { "DELETE ON redotrail_steps" } else { "INSERT ON redotrail_steps" },
+                if is_carried_out && step == steps { "TRUE".into() } else { format!("NEW.number = {}", step + u32::from(is_carried_out)) }
+            ));
+            copy.source.run(&format!("{change}; UPDATE a SET x = x + 10"));
+            eventually("the replicat is held", || !waiting("DO GET_LOCK%").is_empty());
+            copy.ok("KILL rmain");
+            if is_carried_out {
+                holder.run(&format!("KILL {}", waiting("DO GET_LOCK%")));
+            }
+            drop(holder);
+            eventually("its session is gone", || waiting("DO GET_LOCK%").is_empty());
+            copy.ok("START rmain");
+            copy.assert_same();
+        }
+    }
+    assert!(copy.target.table("redotrail_steps").is_empty() && !copy.log().contains("loaded again"));
+}
+
+fn a_load_that_is_cut_short_among_its_tables_makes_them_whole(engine: Engine) {
+    let copy = Copy::between(Db::new(engine), Db::new(engine));
+    copy.source.run(SHOP);
+    let mut command =
+        copy.binary().args(copy.arguments(&[])).stdout(std::process::Stdio::null()).spawn().unwrap();
+    let mut watcher = copy.target.session();
+    while watcher.try_rows("SHOW TABLES LIKE 'items'").unwrap().is_empty() {}
+    command.kill().and_then(|()| command.wait()).unwrap();
+    copy.replicate(&[]);
+    copy.assert_same();
+}
+
+fn a_row_that_is_too_large_to_send_names_the_setting(engine: Engine) {
+    let copy = Copy::between(
+        Db::new(Sqlite),
+        Db::on_mysqld(&Mysqld::start(engine, "--max-allowed-packet=1M"), "copy"),
+    );
+    copy.source.run("CREATE TABLE t (id integer PRIMARY KEY, b blob)");
+    copy.replicate(&[]);
+    copy.source.run("INSERT INTO t VALUES (1, randomblob(9000000))");
+    crate::postgres_access::follow_advice(&copy.target, &copy.abend_of("rmain"));
+    copy.ok("STOP rmain\nSTART rmain");
+    copy.apply(&["UPDATE t SET id = 2"]);
+    assert_eq!(copy.target.value("SELECT id, length(b) FROM t"), "2|9000000");
+}
+
+on_both_mysqls!(
+    a_real_schema_is_copied_and_migrated,
+    postgres_s_real_schema_arrives,
+    the_server_does_not_rewrite_what_is_sent,
+    tables_that_would_repeat_changes_are_named_beforehand,
+    a_schema_change_is_made_once_wherever_a_crash_cuts_it,
+    a_load_that_is_cut_short_among_its_tables_makes_them_whole,
+    a_row_that_is_too_large_to_send_names_the_setting,
+);
+
+/// `replicate` is run under sysbench's write load, and then its groups are killed at random.
+fn sysbench_ends_equal(source: Engine, target: Engine) {
+    const ROWS: u32 = 20_000;
+    let (copy, is_done) = (Copy::between(Db::new(source), Db::new(target)), AtomicBool::new(false));
+    sysbench::prepare(&copy.source, ROWS);
+    std::thread::scope(|scope| {
+        let _finish = Finish(&is_done);
+        for seed in 0..2 {
+            let (mut writer, is_done) = (sysbench::Writer::new(&copy.source, ROWS, seed), &is_done);
+            scope.spawn(move || {
+                while !is_done.load(Relaxed) {
+                    writer.transact();
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+            });
+        }
+        copy.replicate(&[]);
+        let mut random = fastrand::Rng::with_seed(5);
+        for _ in 0..16 {
+            std::thread::sleep(Duration::from_millis(random.u64(..400)));
+            let group = ["emain", "rmain"][random.usize(..2)];
+            copy.kill(group);
+            copy.run(&[&format!("START {group}")], "");
+        }
+    });
+    copy.assert_same();
+    assert!(!copy.log().contains("RDT-00300"), "a group failed by itself");
+}
+
+with_server! {
+    fn sysbench_ends_equal_mariadb_to_postgres() { sysbench_ends_equal(Mariadb, Postgres) }
+    fn sysbench_ends_equal_mysql8_to_mysql8() { sysbench_ends_equal(Mysql, Mysql) }
+    fn sysbench_ends_equal_postgres_to_mysql8() { sysbench_ends_equal(Postgres, Mysql) }
+    fn migrations_pass_mariadb_to_mysql8() { migrations_pass(Mariadb, Mysql) }
+    fn migrations_pass_mysql8_to_mariadb() { migrations_pass(Mysql, Mariadb) }
+    fn migrations_pass_mysql8_to_postgres() { migrations_pass(Mysql, Postgres) }
+    fn migrations_pass_mariadb_to_sqlite() { migrations_pass(Mariadb, Sqlite) }
+}
