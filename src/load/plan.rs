@@ -129,7 +129,8 @@ impl<'a> Plan<'a> {
             }
             plan.units.push(unit);
         }
-        let hint = |what: &str| if wish.creates { String::new() } else { format!("; REPLACE loads {what} again") };
+        let hint =
+            |what: &str| if wish.creates { String::new() } else { format!("; REPLACE loads {what} again") };
         plan.notices.extend(match &finished[..] {
             [] => None,
             [name] => Some(format!("{name} was loaded before{}.", hint("it"))),

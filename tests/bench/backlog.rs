@@ -4,6 +4,7 @@
 //! server and its own defaults, and gets backlogs from the same seeds. The clock runs from the
 //! command that starts replication until the backlog's last row is visible on the target.
 
+mod figures;
 #[path = "../it/support/mod.rs"]
 #[expect(unused, reason = "the tests use the rest")]
 mod support;
@@ -123,18 +124,6 @@ impl Contender {
             );
         }
     }
-
-    /// Prints the rates, and returns their median.
-    fn report(&mut self) -> f64 {
-        self.rates.sort_by(f64::total_cmp);
-        let [least, median, most] =
-            [0, self.rates.len() / 2, self.rates.len() - 1].map(|place| self.rates[place] / 1000.0);
-        println!(
-            "{:<10} median {median:>4.0} thousand changes a second, from {least:.0} to {most:.0}",
-            self.name
-        );
-        median
-    }
 }
 
 fn main() {
@@ -149,6 +138,7 @@ fn main() {
         let first = round as usize % 2;
         [first, 1 - first].into_iter().for_each(|turn| contenders[turn].drain(round, transactions));
     }
-    let [peer, ours] = contenders.each_mut().map(Contender::report);
+    let [peer, ours] =
+        contenders.each_mut().map(|contender| figures::report_rates(contender.name, &mut contender.rates));
     println!("redotrail is {:.2} times as fast; all targets were equal to their sources", ours / peer);
 }

@@ -92,6 +92,7 @@ fn under_load(source: Engine, target: Engine, disturb: impl FnOnce(&Pipeline, &d
     let pipeline = Pipeline::start(source, target, &Plan { manager: MANAGER, ..Plan::default() });
     let (is_done, states) = (AtomicBool::new(false), AtomicU64::new(0));
     let await_progress = || {
+        await_writes(&pipeline.source);
         let seen = states.load(Relaxed);
         eventually("the target moves on", || states.load(Relaxed) > seen + 1);
     };

@@ -5,9 +5,6 @@ use fastrand::Rng;
 use super::Db;
 use super::database::Session;
 
-/// Two updates, a delete and an insert.
-pub const CHANGES_PER_TRANSACTION: u32 = 4;
-
 pub fn prepare(db: &Db, rows: u32) {
     db.run(&format!(
         "CREATE TABLE sbtest (id integer PRIMARY KEY, k integer NOT NULL, c varchar(120) NOT NULL, pad varchar(60) NOT NULL);

@@ -301,7 +301,9 @@ impl<'a> Alteration<'a> {
         let heir = |name: &str| heirs.iter().find(|(origin, _)| same_name(origin, name)).map(|(_, now)| now);
         let is_gone =
             |name: &str| heir(name).is_none() && self.before.iter().any(|before| same_name(before, name));
-        let respell = |sql: &mut String| std::mem::replace(sql, rename_columns(sql, |name| heir(name).cloned())) != *sql;
+        let respell = |sql: &mut String| {
+            std::mem::replace(sql, rename_columns(sql, |name| heir(name).cloned())) != *sql
+        };
         keys.retain_mut(|key| {
             if key.role == Role::Check {
                 let is_kept = !key.names(is_gone);

@@ -326,10 +326,10 @@ impl Column {
 
     /// All but the name and AUTO_INCREMENT. The character set is left out if it is `inherited`.
     pub fn definition(&self, inherited: &Coding) -> String {
-        let is_inherited = (self.coding.charset(), &self.coding.collation) == (inherited.charset(), &inherited.collation);
-        let mut clauses = vec![
-            self.type_name() + &if is_inherited { String::new() } else { self.coding.spelled() },
-        ];
+        let is_inherited =
+            (self.coding.charset(), &self.coding.collation) == (inherited.charset(), &inherited.collation);
+        let mut clauses =
+            vec![self.type_name() + &if is_inherited { String::new() } else { self.coding.spelled() }];
         clauses.extend(self.generated.as_ref().map(|(expression, is_stored)| {
             format!("GENERATED ALWAYS AS ({expression}) {}", if *is_stored { "STORED" } else { "VIRTUAL" })
         }));

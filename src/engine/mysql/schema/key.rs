@@ -136,12 +136,16 @@ impl Key {
 
     /// Whether it is a check with a name in it that `is_meant`.
     pub fn names(&self, is_meant: impl Fn(&str) -> bool) -> bool {
-        self.role == Role::Check && tokens(&self.tail, Quoting::default()).iter().any(|word| word.is_name() && is_meant(&word.text))
+        self.role == Role::Check
+            && tokens(&self.tail, Quoting::default())
+                .iter()
+                .any(|word| word.is_name() && is_meant(&word.text))
     }
 
     /// Whether the two could not stand in one table.
     pub fn clashes_with(&self, other: &Self) -> bool {
-        (self.role == other.role || self.role.is_index() && other.role.is_index()) && same_name(&self.name, &other.name)
+        (self.role == other.role || self.role.is_index() && other.role.is_index())
+            && same_name(&self.name, &other.name)
     }
 
     pub fn has_prefix(&self) -> bool {

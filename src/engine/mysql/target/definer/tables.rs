@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use super::super::super::connection::has_any_code;
-use super::super::super::schema::{Coding, Column, Cursor, Key, Quoting, Role, Table, read_table, rename_columns, same_name, tokens};
+use super::super::super::schema::{
+    Coding, Column, Cursor, Key, Quoting, Role, Table, read_table, rename_columns, same_name, tokens,
+};
 use super::super::super::{literal, qualified, quote};
 use super::translate::{self, FOREIGN};
 use super::{MyDefiner, parse_column, subject};
@@ -81,7 +83,9 @@ fn drop_clause(object: &Object, is_mariadb: bool) -> String {
         _ if is_primary(object) => "DROP PRIMARY KEY".into(),
         Class::Column => format!("DROP COLUMN {}", quote(&object.name)),
         Class::ForeignKey => format!("DROP FOREIGN KEY {}", quote(&object.name)),
-        Class::Check => format!("DROP {} {}", if is_mariadb { "CONSTRAINT" } else { "CHECK" }, quote(&object.name)),
+        Class::Check => {
+            format!("DROP {} {}", if is_mariadb { "CONSTRAINT" } else { "CHECK" }, quote(&object.name))
+        }
         _ => format!("DROP INDEX {}", quote(object.own_name())),
     }
 }
@@ -191,9 +195,8 @@ impl MyDefiner<'_> {
 
     pub(super) fn has_part(&mut self, object: &Object) -> Result<bool> {
         let Some(table) = read_table(self.connection()?, &subject(object).1)? else { return Ok(false) };
-        let has_constraint = |role| {
-            table.keys.iter().any(|key| key.role == role && same_name(&key.name, &object.name))
-        };
+        let has_constraint =
+            |role| table.keys.iter().any(|key| key.role == role && same_name(&key.name, &object.name));
         Ok(match object.class {
             _ if is_primary(object) => table.primary_key().is_some(),
             Class::Column => table.column(&object.name).is_some(),
@@ -272,11 +275,14 @@ impl MyDefiner<'_> {
                     && object.class != Class::ForeignKey =>
             {
                 let spare = format!("{SPARE}_{:08x}", crc32fast::hash(object.own_name().as_bytes()));
-                self.alter_table(object, &format!("ADD KEY {spare} ({columns}), {}", drop_clause(object, self.is_mariadb)))
+                self.alter_table(
+                    object,
+                    &format!("ADD KEY {spare} ({columns}), {}", drop_clause(object, self.is_mariadb)),
+                )
             }
-            Err(error) if has_any_code(&error, &TIED_BY_FOREIGN_KEY) && object.class == Class::Column => {
-                self.untie(object).and_then(|()| self.alter_table(object, &drop_clause(object, self.is_mariadb)))
-            }
+            Err(error) if has_any_code(&error, &TIED_BY_FOREIGN_KEY) && object.class == Class::Column => self
+                .untie(object)
+                .and_then(|()| self.alter_table(object, &drop_clause(object, self.is_mariadb))),
             outcome => outcome.and_then(|()| self.drop_spares(object)),
         }
     }
@@ -335,21 +341,26 @@ impl MyDefiner<'_> {
             _ if old == new || is_primary(from) => Ok(()),
             Class::Column => {
                 // MySQL does not follow the name into checks, as MariaDB does.
-                let (mut clauses, is_it) = (format!("RENAME COLUMN {old} TO {new}"), |name: &str| same_name(name, &from.name));
-                for check in self.table_of(from)?.keys.iter().filter(|key| !self.is_mariadb && key.names(is_it)) {
+                let (mut clauses, is_it) =
+                    (format!("RENAME COLUMN {old} TO {new}"), |name: &str| same_name(name, &from.name));
+                for check in
+                    self.table_of(from)?.keys.iter().filter(|key| !self.is_mariadb && key.names(is_it))
+                {
                     let respelled = rename_columns(&check.tail, |name| is_it(name).then(|| to.name.clone()));
-                    clauses += &format!(", DROP CHECK {0}, ADD CONSTRAINT {0} {respelled}", quote(&check.name));
+                    clauses +=
+                        &format!(", DROP CHECK {0}, ADD CONSTRAINT {0} {respelled}", quote(&check.name));
                 }
                 self.alter_table(from, &clauses)
             }
             Class::Key | Class::Index => self.alter_table(from, &format!("RENAME INDEX {old} TO {new}")),
             // A constraint cannot be renamed. Its columns and tables are spelled as they are on the target.
             _ => {
-                let (table, role) = (self.table_of(from)?, if from.class == Class::Check { Role::Check } else { Role::Foreign });
-                let Some(key) = table
-                    .keys
-                    .iter()
-                    .find(|key| key.role == role && same_name(&key.name, &from.name))
+                let (table, role) = (
+                    self.table_of(from)?,
+                    if from.class == Class::Check { Role::Check } else { Role::Foreign },
+                );
+                let Some(key) =
+                    table.keys.iter().find(|key| key.role == role && same_name(&key.name, &from.name))
                 else {
                     return Ok(());
                 };
@@ -380,7 +391,8 @@ impl MyDefiner<'_> {
                 self.add_part(after)
             }
             _ => {
-                let clauses = format!("{}, {}", drop_clause(after, self.is_mariadb), self.add_clauses(after)?);
+                let clauses =
+                    format!("{}, {}", drop_clause(after, self.is_mariadb), self.add_clauses(after)?);
                 self.alter_table(after, &clauses)
             }
         }
@@ -393,7 +405,9 @@ impl MyDefiner<'_> {
         column.is_counter =
             counts.unwrap_or(now.is_counter && object.column.as_ref().is_some_and(|facts| facts.is_counter));
         // There it has become one of the table's.
-        column.check.take_if(|_| !self.is_mariadb && table.keys.iter().any(|key| key.names(|name| same_name(name, &object.name))));
+        column.check.take_if(|_| {
+            !self.is_mariadb && table.keys.iter().any(|key| key.names(|name| same_name(name, &object.name)))
+        });
         if is_foreign(object) {
             translate::keep_indexable(&mut column, now, &table.keys);
         }
