@@ -206,7 +206,35 @@ fn a_row_that_is_too_large_to_send_names_the_setting(engine: Engine) {
     assert_eq!(copy.target.value("SELECT id, length(b) FROM t"), "2|9000000");
 }
 
+fn rows_are_found_by_index_whatever_the_statistics_say(engine: Engine) {
+    let schema = "CREATE TABLE t (id integer PRIMARY KEY, n integer)";
+    let pipeline = Pipeline::planned(
+        Sqlite,
+        engine,
+        [schema, &format!("{schema} STATS_AUTO_RECALC = 0")],
+        &Plan::default(),
+    );
+    pipeline.apply(&["WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 20000) INSERT INTO t SELECT i, 0 FROM n"]);
+    pipeline
+        .target
+        .run("UPDATE mysql.innodb_table_stats SET n_rows = 1, clustered_index_size = 1; FLUSH TABLES");
+    let scanned = || {
+        pipeline
+            .target
+            .value("SHOW GLOBAL STATUS LIKE 'Handler_read_rnd_next'")
+            .split_once('|')
+            .unwrap()
+            .1
+            .parse::<u64>()
+            .unwrap()
+    };
+    let before = scanned();
+    pipeline.apply(&["UPDATE t SET n = 1 WHERE id <= 50"]);
+    assert!(scanned() - before < 20_000);
+}
+
 on_both_mysqls!(
+    rows_are_found_by_index_whatever_the_statistics_say,
     a_real_schema_is_copied_and_migrated,
     postgres_s_real_schema_arrives,
     the_server_does_not_rewrite_what_is_sent,

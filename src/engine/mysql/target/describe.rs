@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::super::connection::Connection;
 use super::super::readiness::with_grant_on;
 use super::super::schema::{Column, Key, Role, parse_table, show_table};
-use super::super::{literal, qualified};
+use super::super::{literal, qualified, quote};
 use super::guard::GUARD;
 use super::spelling::Field;
 use crate::engine::{Fault, FaultKind, TargetTable};
@@ -20,6 +20,9 @@ pub struct Described {
     pub name: String,
     pub fields: Vec<Field>,
     pub columns: Vec<Column>,
+    /// The hint that has rows found by the key's index, if that can be used. Without it, statistics from
+    /// when the table was small would have it scanned for each row of a list.
+    pub hint: Option<String>,
     /// What SHOW CREATE TABLE said.
     pub statement: String,
 }
@@ -78,10 +81,16 @@ pub fn describe(
     let mut unique: Vec<&Key> =
         table.keys.iter().filter(|key| matches!(key.role, Role::Primary | Role::Unique)).collect();
     unique.sort_by_key(|key| key.role != Role::Primary);
+    let is_usable = |key: &&&Key| {
+        !places(key).is_empty() && places(key).iter().all(|place| table.columns[*place].not_null)
+    };
+    let index = unique.iter().find(is_usable);
+    let key = index.map(|index| places(index)).unwrap_or_default();
+    let can_seek = |index: &&&Key| {
+        !["INVISIBLE", "IGNORED", "USING HASH"].iter().any(|words| index.tail.contains(words))
+    };
+    let hint = index.filter(can_seek).map(|index| format!("FORCE INDEX ({})", quote(&index.name)));
     let unique: Vec<Vec<usize>> = unique.into_iter().map(places).collect();
-    let is_usable =
-        |key: &&Vec<usize>| !key.is_empty() && key.iter().all(|place| table.columns[*place].not_null);
-    let key = unique.iter().find(is_usable).cloned().unwrap_or_default();
     let is_unique = |place: &usize| unique.iter().any(|key| key.is_empty() || key.contains(place));
     let slot = |column: &Column| Slot {
         name: column.name.clone(),
@@ -104,6 +113,7 @@ pub fn describe(
         name: qualified(name),
         fields: table.columns.iter().map(Field::new).collect(),
         columns: table.columns,
+        hint,
         statement,
     })
 }

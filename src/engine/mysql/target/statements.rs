@@ -59,7 +59,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn can_list(&self) -> bool {
-        self.parameters().all(|(field, value)| field.can_list(value))
+        self.table.hint.is_some() && self.parameters().all(|(field, value)| field.can_list(value))
     }
 
     fn checked(&self, place: usize, spelled: Spelled) -> Result<()> {
@@ -177,6 +177,13 @@ impl<'a> Builder<'a> {
         head.extend_from_slice(b" UNION ALL VALUES ");
         let set =
             if assignments.is_empty() { String::new() } else { format!(" SET {}", assignments.join(",")) };
-        Ok((head, format!(") redotrail_rows STRAIGHT_JOIN {name} ON {}{set}", conditions.join(" AND "))))
+        Ok((
+            head,
+            format!(
+                ") redotrail_rows STRAIGHT_JOIN {name} {} ON {}{set}",
+                self.table.hint.as_deref().unwrap_or_default(),
+                conditions.join(" AND ")
+            ),
+        ))
     }
 }
