@@ -96,9 +96,10 @@ impl Coordinator<'_> {
     ) -> Result<bool> {
         let settled = self.settled().mark.position;
         let now = Position { index: settled.index + 1, ..settled };
-        // New labels serve every table, and so are tried once for all transactions.
+        // New labels and bodies serve every table, and so are tried once for all transactions.
         let remedies = [
             (late::new_labels(change), Position::END),
+            (late::new_bodies(change), Position::END),
             (late::new_columns(change, tables), settled),
             (late::reloads(change, tables), settled),
         ];

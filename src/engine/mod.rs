@@ -41,6 +41,9 @@ trait Engine: Sync {
     fn shares_names(&self) -> bool {
         false
     }
+    fn has_rows(&self) -> bool {
+        true
+    }
     /// Whether moving a column's counter locks its table, while rows that are applied move it anyway.
     fn locks_to_count(&self) -> bool {
         false
@@ -140,6 +143,11 @@ impl Database {
 
     pub fn engine(&self) -> &'static str {
         self.engine.scheme()
+    }
+
+    /// Whether it can be loaded from, and not only its changes captured.
+    pub fn has_rows(&self) -> bool {
+        self.engine.has_rows()
     }
 
     pub fn locks_to_count(&self) -> bool {

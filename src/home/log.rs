@@ -4,7 +4,7 @@
 
 use std::fmt::Display;
 use std::fs::{self, File, OpenOptions};
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 
@@ -90,6 +90,25 @@ pub fn open_for_shell(home: &Home) {
     let (error_log, first_warnings) = (home.error_log(), Mutex::default());
     let _ =
         LOG.set(Log { error_log, origin: "Shell".into(), report: None, to_stdout: false, first_warnings });
+}
+
+/// What these groups, and loads from the shell, have asked attention for since a time.
+pub fn warnings_of(home: &Home, programs: &[Program], since: Time) -> Vec<String> {
+    let lines = File::open(home.error_log())
+        .into_iter()
+        .flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+    let (since, code) = (since.local("%F %T"), format!("RDT-{:05}", ATTENTION.number));
+    let origins: Vec<String> = programs
+        .iter()
+        .map(|program| format!(", {}.prm", program.name().to_lowercase()))
+        .chain([" Shell".into()])
+        .collect();
+    let message = |line: String| {
+        let (head, message) = line.split_once(":  ")?;
+        (*head >= *since && head.contains(&code) && origins.iter().any(|origin| head.ends_with(origin)))
+            .then(|| message.to_owned())
+    };
+    lines.filter_map(message).collect()
 }
 
 /// Writes to the report alone.

@@ -84,6 +84,8 @@ pub struct ColumnFacts {
     pub is_unsent: bool,
     /// The database numbers new rows in it.
     pub is_counter: bool,
+    /// By a foreign key. Set only where that bears on its type in another engine.
+    pub refers_to_counter: bool,
 }
 
 /// What any engine can understand of a key, or of an index on plain columns.

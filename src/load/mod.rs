@@ -122,8 +122,11 @@ impl Load<'_> {
         if is_first {
             target.record_loads(link.key(), &[WHOLE_SCHEMA.into()], LoadState::At(position))?;
         }
-        let plan = Plan::of_unfinished(link, &sources, &mut *target)?;
+        let mut plan = Plan::of_unfinished(link, &sources, &mut *target)?;
         ensure!(!is_ahead || plan.abandoned.is_empty(), unsettled());
+        if is_first {
+            plan.leave_unlogged();
+        }
         let queue = self.prepare(&plan, reader, &mut *target)?;
         self.wish.tables = Tables::NoOthers;
 

@@ -186,6 +186,13 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
+    /// Their rows would soon be stale, and get in the way of schema changes.
+    pub fn leave_unlogged(&mut self) {
+        let unlogged =
+            self.units.extract_if(.., |unit| unit.feeds.iter().all(|(source, _)| source.is_unlogged));
+        self.abandoned.extend(unlogged.map(|unit| unit.table.name.to_string()));
+    }
+
     pub fn names(&self) -> Vec<TableName> {
         self.units.iter().map(|unit| unit.table.name.clone()).collect()
     }

@@ -104,7 +104,7 @@ impl<'a> Session<'a> {
         let options = Options {
             settings: &job.settings,
             group: replicat,
-            taken: link.map(|link| &link.taken),
+            taken: link.filter(|link| link.source.has_rows()).map(|link| &link.taken),
             is_source,
             is_loading: false,
         };

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use super::files::Names;
 use super::{drift, loading, reverse, running, wait};
 use crate::engine::{LoadState, Note};
-use crate::home::Home;
 use crate::home::registry::{Group, Registry, Stage};
+use crate::home::{Home, log};
 use crate::lcr::{Lcr, Op, Position};
 use crate::load::{Link, Tables, Wish, sequences};
 use crate::trail::{Event, Location, Reader};
@@ -86,6 +86,14 @@ impl Cutover<'_> {
             (!outside.is_empty())
                 .then(|| format!("The rules leave out these tables of the source: {}.", outside.join(", "))),
         );
+        let warnings =
+            log::warnings_of(&link.home, &[link.writer.program(), link.reader.program()], link.writer.added);
+        self.verdict.notices.extend(warnings.last().map(|last| {
+            format!(
+                "Read the {} warnings (RDT-00201) of these groups in ggserr.log. The last: {last}",
+                warnings.len()
+            )
+        }));
         let drift = drift::find(link)?;
         self.verdict.done.extend(
             (drift.serious.is_empty() && drift.minor.is_empty()).then(|| "The schemas agree.".into()),

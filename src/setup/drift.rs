@@ -14,6 +14,20 @@ pub struct Drift {
     pub minor: Vec<String>,
 }
 
+/// What the application would miss in the target's `copy` of an object.
+fn gaps(object: &Object, copy: &Object) -> Vec<&'static str> {
+    let lacks = |aspect: &str| object.settings.contains_key(aspect) && !copy.settings.contains_key(aspect);
+    let gaps = [
+        (lacks("default"), "has no default"),
+        (lacks("row_security") || lacks("forced_row_security"), "lacks its row security"),
+        (
+            object.class == Class::MaterializedView && copy.version.is_empty() && !object.version.is_empty(),
+            "is not refreshed",
+        ),
+    ];
+    gaps.into_iter().filter(|(is_so, _)| *is_so).map(|(_, gap)| gap).collect()
+}
+
 pub fn find(link: &Link) -> Result<Drift> {
     let (mut drift, mut target) = (Drift::default(), link.target.target(false)?);
     let (theirs, is_native) =
@@ -32,7 +46,9 @@ pub fn find(link: &Link) -> Result<Drift> {
         .chain(expected.iter().filter(|object| object.parent.is_some()))
     {
         let holds_rows = matches!(object.class, Class::Table | Class::Column);
-        let list = if object.table.is_some() && (is_native || holds_rows) {
+        let list = if object.table.is_some() && (is_native || holds_rows)
+            || object.class == Class::MaterializedView
+        {
             &mut drift.serious
         } else {
             &mut drift.minor
@@ -65,6 +81,12 @@ pub fn find(link: &Link) -> Result<Drift> {
                 format!("{object} is {} on the source, and {} on the target.", spelled(ours), spelled(theirs))
             }));
         }
+        let gaps = counterpart.map(|other| gaps(object, other)).unwrap_or_default();
+        list.extend(gaps.iter().map(|gap| format!("{object} {gap} on the target.")));
+        let lacks_grants = counterpart.is_some_and(|other| {
+            object.grants.iter().any(|grant| !other.grants.contains(grant) && grant.role != other.owner)
+        });
+        drift.minor.extend(lacks_grants.then(|| format!("{object} lacks some of its grants on the target.")));
         // Another version of the server spells queries differently, and a mapped name is quoted.
         let plain = |object: &Object| {
             format!(
@@ -75,10 +97,11 @@ pub fn find(link: &Link) -> Result<Drift> {
             )
             .replace(['"', '\\'], "")
         };
-        let differs = counterpart.is_some_and(|other| {
-            !matches!(object.class, Class::Table | Class::View | Class::MaterializedView | Class::Rule)
-                && plain(other) != plain(object)
-        });
+        let differs = gaps.is_empty()
+            && counterpart.is_some_and(|other| {
+                !matches!(object.class, Class::Table | Class::View | Class::MaterializedView | Class::Rule)
+                    && plain(other) != plain(object)
+            });
         drift.minor.extend(differs.then(|| format!("{object} is defined differently on the target.")));
     }
     let columns: HashSet<_> = expected

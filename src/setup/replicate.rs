@@ -246,7 +246,7 @@ fn draw(
     for table in chosen {
         if table.is_unlogged {
             notices.push(format!(
-                "{} is unlogged, so changes to its rows are not replicated. CUTOVER copies it again.",
+                "{} is unlogged, so its rows are not replicated. CUTOVER copies them.",
                 table.name
             ));
         } else if !described.contains(&table.name) {

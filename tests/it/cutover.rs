@@ -56,6 +56,16 @@ fn drift_and_a_stopped_replicat_are_no_go(source: Engine, target: Engine) {
 on_every_pair!(the_way_back_needs_no_load_and_numbers_go_on, drift_and_a_stopped_replicat_are_no_go);
 
 with_server! {
+    fn what_the_application_would_miss_is_no_go() {
+        let copy = Copy::of(Postgres, Postgres,
+            "CREATE ROLE app; CREATE TABLE t (n int DEFAULT 1); ALTER TABLE t ENABLE ROW LEVEL SECURITY; GRANT SELECT ON t TO app;
+             CREATE MATERIALIZED VIEW m AS SELECT 1 AS one; CREATE AGGREGATE total(int) (sfunc = int4pl, stype = int)");
+        copy.target.run("ALTER TABLE t DISABLE ROW LEVEL SECURITY, ALTER n DROP DEFAULT; REVOKE ALL ON t FROM app; REFRESH MATERIALIZED VIEW m WITH NO DATA");
+        let verdict = copy.json("CUTOVER rmain");
+        assert_has(&verdict["problems"].to_string(), &["lacks its row security", "n of public.t has no default", "public.m is not refreshed"]);
+        assert_has(&verdict["notices"].to_string(), &["lacks some of its grants", "1 warnings", "The last: aggregate"]);
+    }
+
     fn a_way_back_that_is_cut_short_never_runs_beside_the_way_there() {
         let copy = Copy::of(Postgres, Sqlite, &counted(Postgres));
         // The forward extract cannot be removed while somebody has its journal locked.

@@ -22,7 +22,7 @@ fn tables_columns_and_indexes_are_followed_in_order_with_the_rows(source: Engine
         &[
             "ALTER TABLE t RENAME a TO c",
             "UPDATE t SET c = 'w' WHERE id = 2",
-            "CREATE UNIQUE INDEX by_c ON t (c DESC)",
+            "CREATE INDEX by_c ON t (c DESC)",
         ],
         &[
             "ALTER TABLE t RENAME TO u",
@@ -71,10 +71,10 @@ fn rules_choose_the_changes_and_the_others_are_logged(engine: Engine) {
 fn a_refused_change_stops_the_replicat_unless_ddlerror_says_otherwise(engine: Engine) {
     let copy = Copy::of(engine, engine, "CREATE TABLE t (n integer)");
     copy.target.run("INSERT INTO t VALUES (1), (1)");
-    copy.source.run("CREATE UNIQUE INDEX once ON t (n); INSERT INTO t VALUES (2)");
+    copy.source.run("CREATE UNIQUE INDEX once ON t (n)");
     assert_has(&copy.abend_of("rmain"), &["cannot create index once", "DDLERROR"]);
     copy.edit("rmain", "-- Where", "DDLERROR DEFAULT IGNORE INCLUDE OBJTYPE INDEX\n--");
-    copy.sync();
+    copy.apply(&["INSERT INTO t VALUES (2)"]);
     assert_eq!(copy.target.table("t"), ["1", "1", "2"]);
     assert_has(&copy.log(), &["DDLERROR ignores"]);
 }
@@ -177,6 +177,16 @@ fn odd_defaults_and_a_rebuild_leave_the_target_s_own_columns_alone() {
     copy.target.run("ALTER TABLE t ADD own DEFAULT 7");
     copy.apply(&["BEGIN; CREATE TABLE n (id INTEGER PRIMARY KEY, s TEXT); INSERT INTO n SELECT id, s FROM t; DROP TABLE t; ALTER TABLE n RENAME TO t; COMMIT"]);
     assert_eq!(copy.target.table("t"), ["1|pending|7"]);
+}
+
+#[test]
+fn a_row_that_replace_removes_for_a_new_index_goes_on_the_target_too() {
+    let copy =
+        Copy::of(Sqlite, Sqlite, "CREATE TABLE t (id INTEGER PRIMARY KEY, w); INSERT INTO t VALUES (1, 5)");
+    copy.ok("STOP emain");
+    copy.source.run("CREATE UNIQUE INDEX u ON t (w); INSERT OR REPLACE INTO t VALUES (2, 5)");
+    copy.ok("START emain");
+    copy.assert_same();
 }
 
 #[test]

@@ -123,7 +123,18 @@ fn a_restored_dump_joins_where_it_was_made(engine: Engine) {
     pipeline.assert_equal(&TABLES);
 }
 
+fn a_table_that_cascades_to_a_captured_one_must_be_seen(engine: Engine) {
+    let mut copy = Copy::between(Db::new(engine), Db::new(Sqlite));
+    copy.source.run(
+        "CREATE TABLE p (id int PRIMARY KEY); CREATE TABLE c (p int, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE);
+         CREATE USER mover; GRANT SELECT ON shop.c TO mover",
+    );
+    copy.urls[0] = copy.source.mysqld().url("mover", "shop");
+    assert_has(&copy.refused(&[]), &["changes to shop.p cascade to shop.c", "GRANT SELECT ON `shop`.`p`"]);
+}
+
 on_both_mysqls!(
+    a_table_that_cascades_to_a_captured_one_must_be_seen,
     wrong_settings_and_missing_privileges_get_statements_that_fix_them,
     passwords_work_with_and_without_tls,
     a_restored_dump_joins_where_it_was_made,

@@ -354,6 +354,7 @@ fn log_files_are_read_from_a_folder_as_they_arrive(engine: Engine) {
     let (source, target, home) = (Db::new(engine), Db::new(Sqlite), Home::new());
     source.run("CREATE TABLE t (id int PRIMARY KEY, v varchar(9) CHARSET latin1); INSERT INTO t VALUES (1, 'é'); FLUSH BINARY LOGS");
     source.run("ALTER TABLE t ADD n int DEFAULT 2; INSERT INTO t VALUES (2, 'b', 3); FLUSH BINARY LOGS; DELETE FROM t WHERE id = 1; FLUSH BINARY LOGS");
+    source.run("ALTER TABLE t ADD at datetime DEFAULT now()");
     let names: Vec<String> =
         source.rows("SHOW BINARY LOGS").iter().map(|row| row.split('|').next().unwrap().into()).collect();
     let files: Vec<Vec<u8>> = names
@@ -381,9 +382,80 @@ fn log_files_are_read_from_a_folder_as_they_arrive(engine: Engine) {
     arrive(1, &files[1]);
     home.ok("START e\nWAIT r, TIMEOUT 100");
     assert_eq!(target.table("t"), ["2|b|3"]);
+    arrive(3, &files[3]);
+    assert_has(&home.abend_of("r"), &["must be loaded from shop.t", "reads log files"]);
+    assert_eq!(target.table("t"), ["2|b|3"]);
+}
+
+fn foreign_keys_count_only_while_the_server_keeps_them(engine: Engine) {
+    let copy = Copy::of(
+        engine,
+        Postgres,
+        "CREATE TABLE p (id bigint unsigned AUTO_INCREMENT PRIMARY KEY); INSERT INTO p VALUES (1), (2), (3)",
+    );
+    let child = |name: &str, engine: &str| {
+        format!(
+            "CREATE TABLE {name} (p bigint unsigned, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE) {engine}; INSERT INTO {name} SELECT id FROM p"
+        )
+    };
+    for statement in [
+        &format!("{}; ALTER TABLE m ENGINE = InnoDB", child("m", "ENGINE = MyISAM")),
+        &format!("SET default_storage_engine = MyISAM; {}", child("n", "")),
+        &format!("{}; DELETE FROM p WHERE id = 1", child("c", "")),
+        "DELETE p, c FROM p JOIN c ON c.p = p.id WHERE p.id = 2",
+        "SET foreign_key_checks = 0; DROP TABLE p; CREATE TABLE p (id bigint unsigned AUTO_INCREMENT PRIMARY KEY); INSERT INTO p VALUES (3), (4)",
+        "INSERT INTO c VALUES (4); DELETE FROM p WHERE id = 3",
+    ] {
+        copy.source.run(statement);
+        copy.assert_same();
+    }
+    assert_eq!(copy.target.rows("SELECT conrelid::regclass FROM pg_constraint WHERE contype = 'f'"), ["c"]);
+}
+
+fn values_that_the_server_fills_in_arrive(engine: Engine) {
+    let copy = Copy::of(
+        engine,
+        Postgres,
+        "CREATE TABLE t (id int PRIMARY KEY, f double DEFAULT 1.5, s time DEFAULT '01:02:03', u text, KEY (u(10)))",
+    );
+    for (statement, is_reloaded) in [
+        (
+            "SET binlog_row_image = MINIMAL; INSERT INTO t (id, u) SELECT 1, group_concat(md5(table_name)) FROM information_schema.columns",
+            false,
+        ),
+        (
+            "ALTER TABLE t ADD b varbinary(3) DEFAULT 'x'; SET binlog_row_image = MINIMAL; INSERT INTO t (id) VALUES (2)",
+            true,
+        ),
+        (
+            "SET explicit_defaults_for_timestamp = OFF; ALTER TABLE t ADD z timestamp; UPDATE t SET f = 2",
+            true,
+        ),
+    ] {
+        copy.apply(&[statement]);
+        let rows = |db: &Db| db.table("(SELECT id, f, s, u FROM t) t");
+        assert_eq!((rows(&copy.source), reloads(&copy) > 0), (rows(&copy.target), is_reloaded));
+    }
+    assert_eq!(copy.target.value("SELECT count(b), count(z) FROM t"), "2|2");
+}
+
+fn tables_that_differ_only_in_case_stay_apart(engine: Engine) {
+    let statements =
+        ["CREATE TABLE A (id int); INSERT INTO a VALUES (1); INSERT INTO A VALUES (2)", "DROP TABLE A"];
+    let copy = Copy::of(engine, Postgres, "CREATE TABLE a (id int)");
+    for statement in statements {
+        copy.source.run(statement);
+        copy.assert_same();
+    }
+    let copy = on(engine, "", "CREATE TABLE a (id int)");
+    copy.source.run(statements[0]);
+    assert_has(&copy.abend_of("rmain"), &["cannot tell shop.A from"]);
 }
 
 on_both_mysqls!(
+    foreign_keys_count_only_while_the_server_keeps_them,
+    values_that_the_server_fills_in_arrive,
+    tables_that_differ_only_in_case_stay_apart,
     compressed_events_arrive,
     old_rows_are_read_with_the_schema_of_their_time,
     a_change_that_is_not_logged_is_found_by_the_next_row,
@@ -404,6 +476,17 @@ with_server! {
     fn cascades_reach_postgres_from_mariadb() { cascades_reach(Mariadb, Postgres) }
     fn cascades_reach_mariadb_from_mariadb() { cascades_reach(Mariadb, Mariadb) }
     fn cascades_reach_sqlite_from_mysql8() { cascades_reach(Mysql, Sqlite) }
+
+    fn statements_on_temporary_tables_leave_those_of_their_names_alone() {
+        let copy = on(Mariadb, "", "CREATE TABLE a (id int, v int); INSERT INTO a VALUES (1, 2)");
+        copy.source.run("SET binlog_format = MIXED; CREATE TEMPORARY TABLE a (id int, v int); TRUNCATE a; ALTER TABLE a DROP v; DROP TABLE a");
+        copy.assert_same();
+        for statement in ["DELETE FROM shop.a", "ANALYZE INSERT INTO a VALUES (9, 9)"] {
+            copy.source.run(&format!("SET binlog_format = MIXED; {statement}"));
+            assert_has(&copy.abend_of("emain"), &["binlog_format"]);
+            copy.ok("STOP emain\nALTER EXTRACT emain, BEGIN NOW\nSTART emain");
+        }
+    }
 
     fn parts_of_json_values_arrive_from_mysql8() {
         let copy = on(Mysql, "", "CREATE TABLE t (id int PRIMARY KEY, j json, k json); INSERT INTO t VALUES (1, JSON_OBJECT('n', 1, 'a b', JSON_ARRAY(1, 2, 3), 'pad', REPEAT('p', 300)), '[]')");

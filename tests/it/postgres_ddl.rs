@@ -96,6 +96,43 @@ fn ddl_is_followed_wherever_it_is_run(target: Engine) {
 on_each_engine!(rows_that_change_without_row_events_follow, ddl_is_followed_wherever_it_is_run);
 
 with_server! {
+    fn without_a_superuser_what_is_undone_or_renamed_twice_between_looks_is_followed() {
+        let copy = Copy::managed(
+            "CREATE FUNCTION ok(int) RETURNS bool LANGUAGE sql RETURN $1 < 50; CREATE TABLE t (id int PRIMARY KEY, a int, b int); CREATE TABLE c (n int CHECK (ok(n)))",
+        );
+        copy.replicate(&[]);
+        let swap = "ALTER TABLE t RENAME a TO x; ALTER TABLE t RENAME b TO a; ALTER TABLE t RENAME x TO b";
+        for statements in [
+            &[&format!("{swap}; INSERT INTO t (id, a, b) VALUES (2, 10, 20); {swap}")[..]][..],
+            &["ALTER TABLE t RENAME TO x", "INSERT INTO x VALUES (3)", "ALTER TABLE x RENAME TO t"],
+            &["ALTER TABLE t RENAME TO x", "INSERT INTO x VALUES (4)", "ALTER TABLE x RENAME TO y", "INSERT INTO y VALUES (5)"],
+            &["CREATE OR REPLACE FUNCTION ok(int) RETURNS bool LANGUAGE sql RETURN $1 < 99; INSERT INTO c VALUES (70)"],
+            &[
+                "ALTER TABLE y RENAME TO old; CREATE TABLE y (id int PRIMARY KEY, a int, b int) PARTITION BY RANGE (id);
+                 ALTER TABLE y ATTACH PARTITION old FOR VALUES FROM (0) TO (100)",
+                "INSERT INTO y VALUES (6)",
+            ],
+            &["UPDATE y SET a = 1"],
+        ] {
+            copy.ok("STOP emain");
+            copy.source.run_each(&[&["SET ROLE app"], statements].concat());
+            copy.ok("START emain");
+            copy.assert_same();
+        }
+    }
+
+    fn what_would_repeat_or_refuse_the_source_s_rows_is_held_back() {
+        let copy = Copy::of(Postgres, Postgres,
+            "CREATE DOMAIN d AS int; CREATE TABLE t (n d); CREATE TABLE audit (n int); INSERT INTO t VALUES (-1); ALTER DOMAIN d ADD CONSTRAINT k CHECK (VALUE > 0) NOT VALID;
+             CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO audit VALUES (NEW.n); RETURN NEW; END';
+             CREATE TRIGGER g AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE t ENABLE ALWAYS TRIGGER g;
+             CREATE UNLOGGED TABLE u (n int); INSERT INTO u VALUES (1), (1)");
+        copy.apply(&["INSERT INTO t VALUES (3)", "DELETE FROM u; INSERT INTO u VALUES (2); CREATE UNIQUE INDEX ON u (n)", "ALTER TABLE u SET LOGGED"]);
+        assert_has(&copy.log(), &["ENABLE ALWAYS TRIGGER g;", "constraint k of public.d is left out"]);
+        copy.source.run_each(&["DELETE FROM t WHERE n < 0", "ALTER DOMAIN d VALIDATE CONSTRAINT k", "ALTER TABLE t ENABLE TRIGGER g"]);
+        copy.assert_same();
+    }
+
     fn a_real_schema_is_followed_as_it_is_made_and_migrated() {
         let copy = Copy::of(Postgres, Postgres, "CREATE TABLE first (n int)");
         copy.source.run(SHOP);

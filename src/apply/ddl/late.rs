@@ -64,6 +64,17 @@ pub fn new_labels(change: &SchemaChange) -> SchemaChange {
     }
 }
 
+/// The new bodies of functions, which a check may call.
+pub fn new_bodies(change: &SchemaChange) -> SchemaChange {
+    let is_replaced = |difference: &&Difference| {
+        difference
+            .both()
+            .is_some_and(|(before, after)| after.class == Class::Function && before.place() == after.place())
+    };
+    let differences = change.differences.iter().filter(is_replaced).cloned().collect();
+    SchemaChange { engine: change.engine.clone(), differences, ..SchemaChange::default() }
+}
+
 /// The columns that were added to `tables`, with the types that they need, unless those changed in other ways too.
 pub fn new_columns(change: &SchemaChange, tables: &[TableName]) -> SchemaChange {
     let is_of_tables = |object: &Object| object.table.as_ref().is_some_and(|table| tables.contains(table));

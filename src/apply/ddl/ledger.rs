@@ -86,7 +86,10 @@ impl Schemas<'_> {
                         continue;
                     }
                     _ if self.taken.is_none() => {
-                        Some("the trail's extract is not to be found in this home".to_owned())
+                        let cause = "its extract reads log files, or is not in this home";
+                        Some(format!(
+                            "{cause}. To go on without the load, give the table a MAP under IGNORETRUNCATES, and mend its rows by hand"
+                        ))
                     }
                     _ if self.maps.may_send_others_to(&table, source) => {
                         Some(format!("it may hold the rows of other tables too. {by_hand}"))

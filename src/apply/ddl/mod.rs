@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use crate::engine::{Definer, LoadKey, LoadState, Target};
+use crate::engine::{Definer, LoadKey, LoadState, Loads, Target};
 use crate::lcr::schema::{Class, Difference, Object, SchemaChange};
 use crate::lcr::{Position, TableName};
 use crate::params::{DdlClause, Settings};
@@ -48,7 +48,7 @@ impl Report {
 #[derive(Clone, Copy)]
 pub struct Schemas<'a> {
     pub maps: &'a Selection,
-    /// The extract's rules, if it is in this home. Only then can a table be loaded again.
+    /// The extract's rules, if it is in this home and has a database. Only then can a table be loaded again.
     pub taken: Option<&'a Selection>,
     pub settings: &'a Settings,
     pub key: LoadKey<'a>,
@@ -67,7 +67,7 @@ impl Schemas<'_> {
         let loads = target.loads(self.key)?;
         change.reloads.extend(self.inherited_reloads(&change, &loads, target)?);
         let mut definer = target.definer(self.key)?;
-        let branches = self.branches(&mut change, &mut *definer, &mut report)?;
+        let branches = self.branches(&mut change, &loads, &mut *definer, &mut report)?;
         let mut editors: Vec<Editor<'_>> =
             branches.into_iter().map(|branch| Editor::new(self, &change, branch)).collect();
         editors.iter_mut().try_for_each(|editor| editor.make_room(&mut *definer, &mut report))?;
@@ -101,7 +101,7 @@ impl Schemas<'_> {
         let differences = objects.into_iter().map(Difference::creation).collect();
         let mut change = SchemaChange { engine: engine.into(), differences, ..SchemaChange::default() };
         let mut definer = target.definer(self.key)?;
-        for mut branch in self.branches(&mut change, &mut *definer, &mut report)? {
+        for mut branch in self.branches(&mut change, &Loads::new(), &mut *definer, &mut report)? {
             let (mut present, mut tables) = (BTreeSet::new(), BTreeSet::new());
             for object in branch.iter().flat_map(Difference::sides) {
                 if object.parent.is_none() && object.class != Class::Schema && definer.has(object)? {
@@ -149,6 +149,7 @@ impl Schemas<'_> {
     fn branches(
         &self,
         change: &mut SchemaChange,
+        loads: &Loads,
         definer: &mut dyn Definer,
         report: &mut Report,
     ) -> Result<Vec<Vec<Difference>>> {
@@ -157,7 +158,8 @@ impl Schemas<'_> {
         if change.engine != definer.engine() {
             change.reloads.extend(portable::respelled_tables(change));
         }
-        let namer = Namer::new(*self, change, definer)?;
+        let mut namer = Namer::new(*self, change, definer)?;
+        namer.keep_twins_apart(change, loads, definer)?;
         let tables =
             change.differences.iter().flat_map(Difference::sides).filter_map(|object| object.table.as_ref());
         let count = tables

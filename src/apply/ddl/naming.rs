@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{Report, Schemas, portable};
-use crate::engine::Definer;
+use crate::engine::{Definer, Fault, FaultKind, Loads};
 use crate::lcr::TableName;
 use crate::lcr::schema::{Class, Difference, Object, SchemaChange};
 use crate::params::Rule;
@@ -49,6 +49,49 @@ impl<'a> Namer<'a> {
                 .chain(above.filter_map(|object| object.key.as_ref()?.references.clone()))
                 .collect(),
         })
+    }
+
+    /// A new table must not be taken for one that differs only in case, and has another table's rows.
+    pub fn keep_twins_apart(
+        &mut self,
+        change: &SchemaChange,
+        loads: &Loads,
+        definer: &mut dyn Definer,
+    ) -> Result<()> {
+        let tables = change
+            .differences
+            .iter()
+            .filter(|difference| difference.sides().all(|side| side.class == Class::Table));
+        let names = |side: &Option<Object>| side.as_ref().map(Object::full_name);
+        let moves: Vec<_> = tables
+            .map(|difference| (names(&difference.before), names(&difference.after)))
+            .filter(|(from, to)| from != to)
+            .collect();
+        let vacated: Vec<TableName> =
+            moves.iter().filter_map(|(from, _)| Some(self.name(from.as_ref()?, None))).collect();
+        for source in moves.into_iter().filter_map(|(_, to)| to) {
+            let Some(name) = self.rules(&source).first().map(|rule| TargetName::of(rule, &source)) else {
+                continue;
+            };
+            let spelled = name.spelled(&self.default_schema);
+            let is_twin = |found: &&TableName| {
+                **found != spelled && loads.contains_key(&found.to_string()) && !vacated.contains(found)
+            };
+            let Some(twin) = name.find(&self.tables, &self.default_schema).filter(is_twin) else { continue };
+            let table = Object {
+                class: Class::Table,
+                keyword: "TABLE".into(),
+                schema: spelled.schema,
+                name: spelled.table,
+                ..Object::default()
+            };
+            let clash = format!(
+                "the target cannot tell {source} from the table that is in {twin}. Give it a MAP to another name"
+            );
+            ensure!(!definer.has(&table)?, Fault::error(FaultKind::Refused, clash));
+            self.fresh.insert(source);
+        }
+        Ok(())
     }
 
     pub fn is_flat(&self, root: &TableName) -> bool {

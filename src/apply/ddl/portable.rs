@@ -72,7 +72,7 @@ pub fn strip(object: &Object, report: &mut Report) -> Option<Object> {
     if let Some(facts) = &mut column {
         if object.settings.contains_key("default") && facts.constant.is_none() && !facts.is_counter {
             report.leave_out(format!(
-                "The default of {object} is left out: only constants pass to another engine."
+                "The default of {object} is left out: only plain constants pass to another engine."
             ));
         }
         if facts.generated.take().is_some() {

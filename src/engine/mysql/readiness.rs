@@ -6,8 +6,10 @@ use anyhow::{Result, ensure};
 
 use super::binlog::End;
 use super::connection::{Connection, is_denial};
+use super::schema::Schema;
 use super::{capture, catalog, literal, qualified, quote, target};
 use crate::engine::{Database, Fault, joined};
+use crate::lcr::Reference;
 use crate::lcr::schema::{Class, Object};
 use crate::rules::Selection;
 
@@ -113,6 +115,28 @@ pub fn check_log(connection: &mut Connection, selection: &Selection) -> Result<(
     Ok(())
 }
 
+/// A cascade is followed only if each table on its way can be seen.
+fn hidden_parents(connection: &mut Connection, selection: &Selection) -> Result<Vec<String>> {
+    let (schema, mut problems) = (Schema::read(connection)?, Vec::new());
+    let all = capture::references(&schema);
+    for reference in all
+        .iter()
+        .filter(|reference| schema.table(&reference.parent).is_none_or(|parent| parent.columns.is_empty()))
+    {
+        let (Reference { parent, child, .. }, name) = (reference, qualified(&reference.parent));
+        let matters = Reference::below(parent, &all).iter().any(|below| selection.takes(&below.child));
+        if matters
+            && connection.run(&format!("SELECT * FROM {name} LIMIT 0")).is_err_and(|error| is_denial(&error))
+        {
+            problems.push(format!(
+                "changes to {parent} cascade to {child}, and it cannot be read. Run: {}",
+                grant(connection, "SELECT", &name)?
+            ));
+        }
+    }
+    Ok(problems)
+}
+
 pub fn capture_problems(
     database: &Database,
     connection: &mut Connection,
@@ -124,6 +148,9 @@ pub fn capture_problems(
             "the log does not name its columns. {}",
             setting(connection, "binlog_row_metadata", "FULL")
         ));
+    }
+    if !is_granted(connection, "SELECT", "")? {
+        problems.extend(hidden_parents(connection, selection)?);
     }
     match End::of(connection).map(|end| capture::file_time(database, &end.file)) {
         Ok(read) => problems.extend(read.err().map(|error| format!("{error:#}"))),

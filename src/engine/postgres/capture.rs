@@ -270,6 +270,7 @@ impl Decoder {
             Message::Begin { commit, time, xid } => {
                 ensure!(self.open.is_none(), "the server began a transaction inside another");
                 self.replay.reach(commit)?;
+                self.relations.commit = commit;
                 self.is_behind = sent.0.saturating_sub(time.0) > BACKLOG_AGE_US;
                 self.open = Some(Open {
                     seen: Seen::new(commit, xid, time),

@@ -62,6 +62,8 @@ pub struct Relations {
     /// The table whose rows are coming through the journal.
     copied: Option<Arc<Table>>,
     follows_ddl: bool,
+    /// Where the transaction at hand commits.
+    pub commit: Lsn,
 }
 
 impl Relations {
@@ -74,6 +76,7 @@ impl Relations {
             shapes: HashMap::default(),
             copied: None,
             follows_ddl,
+            commit: Lsn(0),
         };
         for row in connection
             .query(&format!("SELECT oid, typname FROM pg_type WHERE oid < {FIRST_DESCRIBED_TYPE}"), &[])?
@@ -125,19 +128,22 @@ impl Relations {
             .get_mut(&oid)
             .context("the server sent a change to a table that it did not describe")?;
         if !std::mem::replace(&mut relation.is_current, true) {
-            let shape = shape_at(&self.shapes, oid, lsn);
-            if let Some(Shape { root, .. }) =
-                shape.filter(|shape| !shape.is_partition && shape.root != relation.name)
+            let (mut shape, mut name) = (shape_at(&self.shapes, oid, lsn), &relation.name);
+            if let Some(Shape { root, .. }) = shape.filter(|shape| !shape.is_partition && shape.root != *name)
             {
-                let name = &relation.name;
-                log::event(
-                    log::ATTENTION,
-                    format_args!(
-                        "{root} was changed under the name {name}. Unless the rules take that name too, those changes are not replicated."
-                    ),
-                );
+                if self.follows_ddl {
+                    // The rename is still to be described, and until then the target knows the old name.
+                    shape = shape_at(&self.shapes, oid, self.commit.max(lsn)).or(shape);
+                    name = shape.filter(|shape| !shape.is_partition).map_or(name, |shape| &shape.root);
+                } else {
+                    let risk = "Unless the rules take that name too, those changes are not replicated";
+                    log::event(
+                        log::ATTENTION,
+                        format_args!("{root} was changed under the name {name}. {risk}."),
+                    );
+                }
             }
-            let current = definition(&relation.name, &relation.columns, shape);
+            let current = definition(name, &relation.columns, shape);
             // The server repeats definitions freely; an unchanged one keeps its identity.
             if current != **relation.table {
                 relation.table = Table::new(current);

@@ -181,10 +181,8 @@ impl Stream {
             return Ok(());
         }
         let notices = self.file.write(|connection| {
-            let mut notices = watch::unseen_replacements(connection)?;
             let plan = || Plan::for_selection(connection, &self.id, &self.selection)?.carry_out(connection);
-            notices.extend(record::around(connection, plan)?);
-            Ok(notices)
+            record::around(connection, plan)
         })?;
         notices.iter().for_each(|notice| log::event(log::ATTENTION, notice));
         Ok(())

@@ -83,14 +83,27 @@ pub fn around<T>(connection: &Connection, act: impl FnOnce() -> Result<T>) -> Re
             facts.generated.is_some() || facts.fill.is_none() && !object.settings.is_empty()
         })
     });
-    let reloads = lost
+    let mut reloads: Vec<TableName> = lost
         .iter()
         .map(|name| TableName::new(SCHEMA, name))
         .chain(computed.filter_map(|column| column.table.clone()))
         .collect();
-    let (indexes, differences) = differences.into_iter().partition(|difference| {
+    let (indexes, differences): (Vec<_>, _) = differences.into_iter().partition(|difference| {
         difference.created().is_some_and(|object| object.class == Class::Index && is_of(object, &intact))
     });
+    // REPLACE may have removed rows for a unique index that the triggers did not know.
+    let is_unique = |index: &&Object| index.key.as_ref().is_some_and(|key| key.is_unique);
+    let guarded: Vec<_> = indexes
+        .iter()
+        .filter_map(Difference::created)
+        .filter(is_unique)
+        .filter_map(Object::parent_name)
+        .collect();
+    for watched in watched.iter().filter(|watched| guarded.iter().any(|table| table.table == watched.name)) {
+        reloads.extend(
+            watch::has_fresh_changes(connection, watched)?.then(|| TableName::new(SCHEMA, &watched.name)),
+        );
+    }
     if after != before {
         connection.execute("DELETE FROM redotrail_objects", []).or_fault()?;
         connection

@@ -48,12 +48,11 @@ const TABLES: [(&str, &str); 6] = [
 pub struct Logged {
     pub definition: Definition,
     pub key_only: bool,
-    unique_indexes: usize,
 }
 
 impl Logged {
     fn of(layout: &Layout, key_only: bool) -> Self {
-        Self { definition: layout.definition(), key_only, unique_indexes: layout.unique.len() }
+        Self { definition: layout.definition(), key_only }
     }
 }
 
@@ -195,15 +194,10 @@ pub fn forget_tables(connection: &Connection, dropped: &Names) -> Result<()> {
     knowing.try_for_each(|reader| Reader { known: &reader.known - dropped, ..reader }.save(connection))
 }
 
-/// Warnings of the unique indexes that the triggers do not know yet.
-pub fn unseen_replacements(connection: &Connection) -> Result<Vec<String>> {
-    let mut warnings = Vec::new();
-    for Watched { name, logged, .. } in watched(connection)?.into_iter().filter(Watched::has_triggers) {
-        warnings.extend((Layout::read(connection, &name)?.unique.len() > logged.unique_indexes).then(|| {
-            format!("{name} has a new unique index. If REPLACE removed rows for it before now, that went unseen: compare the table with the target's.")
-        }));
-    }
-    Ok(warnings)
+/// Whether the log has rows of the table that some capture has not acknowledged.
+pub fn has_fresh_changes(connection: &Connection, watched: &Watched) -> Result<bool> {
+    let sql = "SELECT 1 FROM redotrail_changes WHERE id > (SELECT min(acknowledged) FROM redotrail_readers) AND tab = ?1 LIMIT 1";
+    Ok(!rows(connection, sql, [watched.tab], |_| Ok(()))?.is_empty())
 }
 
 pub fn drop_triggers(connection: &Connection, watched: &Watched) -> Result<()> {

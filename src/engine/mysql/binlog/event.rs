@@ -12,10 +12,14 @@ const FLAGS_AT: usize = 17;
 /// Set on a file's first event while the server writes the file, and not covered by its checksum.
 const IN_USE: u8 = 1;
 pub const ARTIFICIAL: u16 = 0x20;
+/// The statement may have used a temporary table.
+pub const PRIVATE: u16 = 4;
 const IGNORABLE: u16 = 0x80;
 
 pub mod kind {
     pub const QUERY: u8 = 2;
+    /// In the spool, a query that had that flag.
+    pub const PRIVATE_QUERY: u8 = 255;
     pub const STOP: u8 = 3;
     pub const ROTATE: u8 = 4;
     pub const FORMAT: u8 = 15;

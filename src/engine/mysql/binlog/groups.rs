@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use super::super::fields::{Fields, text};
 use super::super::schema::{Cursor, same_name};
-use super::event::{self, ARTIFICIAL, Event, kind};
+use super::event::{self, ARTIFICIAL, Event, PRIVATE, kind};
 use super::gtid::{Gtid, Gtids};
 use super::{Place, Query, Spool, TableMap};
 use crate::lcr::TableName;
@@ -172,6 +172,7 @@ impl Groups {
     #[inline]
     fn event(&mut self, event: Event<'_>, wants: &mut Wants<'_>) -> Result<Option<Ending>> {
         let (kind, body) = (event.kind, event.body);
+        let query_kind = if event.flags & PRIVATE == 0 { kind::QUERY } else { kind::PRIVATE_QUERY };
         match kind {
             kind::GTID => self.begin(event, Some(Gtid::of_event(body)?)).map(drop)?,
             kind::TAGGED_GTID => self.begin(event, Some(Gtid::of_tagged_event(body)?)).map(drop)?,
@@ -180,10 +181,11 @@ impl Groups {
             kind::PREVIOUS_GTIDS => self.gtids.get_or_insert_default().add_encoded(body)?,
             kind::XID => return Ok(Some(Ending::Commit)),
             kind::XA_PREPARE => return xa_ending(body).map(Some),
-            kind::QUERY | kind::LOAD_QUERY => return self.query(kind, body),
+            kind::QUERY => return self.query(query_kind, body),
+            kind::LOAD_QUERY => return self.query(kind, body),
             kind::COMPRESSED_QUERY => {
                 let plain = body.len() - Query::read(kind, body)?.text.len();
-                return self.query(kind::QUERY, &event::inflate(body, plain)?);
+                return self.query(query_kind, &event::inflate(body, plain)?);
             }
             kind::TABLE_MAP => self.table(body, wants)?,
             kind::OLD_INSERT..=kind::OLD_DELETE | kind::INSERT..=kind::DELETE | kind::PARTIAL_UPDATE => {

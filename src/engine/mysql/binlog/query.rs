@@ -24,8 +24,13 @@ const MODES: [(u32, &str); 13] = [
     (26, "ERROR_FOR_DIVISION_BY_ZERO"),
 ];
 
+/// Among MariaDB's flags of a session.
+const EXPLICIT_TIMESTAMPS: u64 = 1 << 24;
+
 pub struct Query<'a> {
     pub has_failed: bool,
+    /// A name in it may be a temporary table's.
+    pub is_private: bool,
     variables: &'a [u8],
     database: &'a [u8],
     pub text: &'a [u8],
@@ -40,18 +45,37 @@ impl<'a> Query<'a> {
         fields.bytes(if kind == kind::LOAD_QUERY { 13 } else { 0 })?;
         let (variables, database, _) =
             (fields.bytes(variables as usize)?, fields.bytes(database.into())?, fields.byte()?);
-        Ok(Self { has_failed: error != 0, variables, database, text: fields.0 })
+        Ok(Self {
+            has_failed: error != 0,
+            is_private: kind == kind::PRIVATE_QUERY,
+            variables,
+            database,
+            text: fields.0,
+        })
     }
 
     pub fn understand(&self, is_mariadb: bool) -> Result<(Vec<Token>, Session)> {
         let (mut variables, mut mode, mut charsets) = (Fields(self.variables), 0, None);
-        // Both servers write these first, and no later one matters here.
+        let mut stamps_implicitly = false;
+        // They come in this order, and none after these matters here.
         while let Ok(code) = variables.byte() {
             match code {
-                0 | 3 => drop(variables.bytes(4)?),
+                0 => stamps_implicitly = variables.number(4)? & EXPLICIT_TIMESTAMPS == 0 && is_mariadb,
                 1 => mode = variables.number(8)?,
                 4 => charsets = Some([variables.number(2)?, variables.number(2)?, variables.number(2)?]),
-                6 => drop(variables.counted(1)?),
+                3 | 7 | 8 | 9 | 10 | 13 => drop(
+                    variables.bytes(
+                        [(7, 2), (8, 2), (9, 8), (13, 3)]
+                            .iter()
+                            .find(|(known, _)| *known == code)
+                            .map_or(4, |(_, length)| *length),
+                    )?,
+                ),
+                5 | 6 => drop(variables.counted(1)?),
+                11 => drop(variables.counted(1).and_then(|_| variables.counted(1))?),
+                12 => (0..Some(variables.byte()?).filter(|count| *count <= 16).unwrap_or(0))
+                    .for_each(|_| _ = variables.terminated()),
+                16 => stamps_implicitly = variables.byte()? == 0,
                 _ => break,
             }
         }
@@ -64,6 +88,7 @@ impl<'a> Query<'a> {
             database: text(self.database),
             is_mariadb,
             is_strict: modes.iter().any(|mode| mode.starts_with("STRICT")),
+            stamps_implicitly,
             mode: modes.join(","),
             server_coding: Coding {
                 charset: charset(2)?,

@@ -32,6 +32,10 @@ impl Engine for Binlogs {
         SCHEME
     }
 
+    fn has_rows(&self) -> bool {
+        false
+    }
+
     fn catalog(&self, database: &Database) -> Result<Box<dyn Catalog>> {
         Ok(Box::new(Archive::open(database)?))
     }

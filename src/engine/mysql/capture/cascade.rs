@@ -29,6 +29,19 @@ pub fn references(schema: &Schema) -> Vec<Reference> {
     references.filter(|reference| reference.on_delete.or(reference.on_update).is_some()).collect()
 }
 
+const MAX_DEFERRED: usize = 200_000;
+
+/// Deletions that wait for those that follow them in their statement, which may name the same rows outright.
+#[derive(Default)]
+pub struct Deferred(Vec<(Arc<Table>, Vec<u8>)>);
+
+impl Deferred {
+    #[inline]
+    pub fn send(&mut self, output: &mut Output<'_, '_>) -> Result<()> {
+        self.0.drain(..).try_for_each(|(child, key)| output.change(Op::Delete, &child, &key, &[]))
+    }
+}
+
 pub struct Cascade {
     on_delete: Option<Effect>,
     on_update: Option<Effect>,
@@ -78,6 +91,7 @@ impl Cascade {
         old: &[u8],
         new: &[u8],
         reloads: &mut Vec<TableName>,
+        deferred: &mut Deferred,
         output: &mut Output<'_, '_>,
     ) -> Result<()> {
         let Some(effect) = (if op == Op::Delete { self.on_delete } else { self.on_update }) else {
@@ -104,7 +118,8 @@ impl Cascade {
             if effect == Effect::SetNull { Value::Null } else { new }.append_to(&mut to);
         }
         if op == Op::Delete && effect == Effect::Follow {
-            output.change(Op::Delete, child, &from, &[])
+            deferred.0.push((child.clone(), from));
+            if deferred.0.len() < MAX_DEFERRED { Ok(()) } else { deferred.send(output) }
         } else {
             output.change(Op::Update, child, &from, &to)
         }

@@ -24,6 +24,7 @@ use crate::home::log;
 use crate::lcr::{Lcr, Position, Time, Transaction};
 use crate::trail::Safe;
 pub use archive::Binlogs;
+pub use cascade::references;
 pub use history::History;
 pub use resume::{Token, file_time, from_server, register, server_name};
 use translator::{Output, Translator};
@@ -112,6 +113,7 @@ impl Stream {
     /// Hands over one event of the open group, or its end. Returns the event's size.
     fn hand_over(&mut self, mut position: Position, sink: &mut Sink<'_>) -> Result<usize> {
         let Some((kind, body)) = self.groups.spool.next()? else {
+            self.translator.end_deletions(&mut Output { sink, position: &mut position })?;
             self.open = None;
             if self.translator.take_has_changed() {
                 self.groups.forget_tables();

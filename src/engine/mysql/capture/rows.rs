@@ -5,8 +5,10 @@ use anyhow::{Result, ensure};
 use super::super::binlog::kind;
 use super::super::fields::{Fields, is_set};
 use super::super::value;
+use super::cascade::Deferred;
 use super::shape::Shape;
 use super::translator::Output;
+use crate::lcr::schema::SchemaChange;
 use crate::lcr::{Op, Value};
 
 /// The session had turned foreign keys off, or the server has logged their effects itself.
@@ -18,6 +20,7 @@ pub struct Buffers {
     old: Vec<u8>,
     new: Vec<u8>,
     value: Vec<u8>,
+    pub deferred: Deferred,
 }
 
 /// What the reading of one row's second image needs from its first, where JSON may be logged in part.
@@ -101,7 +104,7 @@ pub fn translate(
     );
     let first = fields.bytes(shape.cells.len().div_ceil(8))?;
     let second = if op == Op::Update { fields.bytes(first.len())? } else { first };
-    let (mut reader, Buffers { old, new, value }, mut reloads) =
+    let (mut reader, Buffers { old, new, value, deferred }, mut reloads) =
         (Reader { shape, rows: fields, partial: None }, buffers, Vec::new());
     while let length @ 1.. = reader.rows.0.len() {
         old.clear();
@@ -133,8 +136,11 @@ pub fn translate(
             shape
                 .cascades
                 .iter()
-                .try_for_each(|cascade| cascade.follow(op, old, new, &mut reloads, output))?;
+                .try_for_each(|cascade| cascade.follow(op, old, new, &mut reloads, deferred, output))?;
         }
     }
-    if reloads.is_empty() { Ok(()) } else { output.reload(reloads) }
+    let lacks_a_default =
+        op == Op::Insert && shape.is_taken && shape.unportable.iter().any(|place| !is_set(first, *place));
+    let respelled = lacks_a_default.then(|| shape.table.name.clone()).into_iter().collect();
+    output.describe(SchemaChange { reloads, respelled, ..SchemaChange::default() })
 }

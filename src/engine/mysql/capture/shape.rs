@@ -17,6 +17,8 @@ pub struct Shape {
     pub is_taken: bool,
     /// One for each of the log's columns, and whether its values are sent.
     pub cells: Vec<(Cell, bool)>,
+    /// The places of those whose default only MySQL can work out.
+    pub unportable: Vec<usize>,
     pub cascades: Vec<Cascade>,
 }
 
@@ -112,8 +114,13 @@ impl Shape {
             };
             Ok((Cell::new(*stored, &column)?, known.is_some_and(Column::is_sent)))
         };
+        let is_unportable =
+            |(_, column): &(usize, &Column)| column.is_sent() && !column.has_portable_default();
+        let unportable =
+            known.columns.iter().enumerate().filter(is_unportable).map(|(place, _)| place).collect();
         Ok(Self {
             table,
+            unportable,
             is_taken,
             cells: map.types.iter().enumerate().map(cell).collect::<Result<_>>()?,
             cascades,

@@ -3,8 +3,8 @@
 use anyhow::{Result, bail};
 
 use super::super::binlog::Query;
-use super::super::login;
-use super::super::schema::{Cursor, Session, is_users, names_in, read_table};
+use super::super::schema::{Cursor, Session, Table, is_users, names_in, read_table};
+use super::super::{literal, login};
 use super::translator::{Output, Translator};
 use crate::engine::source::START_AFRESH;
 use crate::engine::{Fault, FaultKind};
@@ -20,18 +20,23 @@ impl Translator {
         output: &mut Output<'_, '_>,
     ) -> Result<()> {
         let (tokens, session) = query.understand(is_mariadb)?;
-        let mut outcome = self.schema.play(Cursor(&tokens), &session);
+        // A session that logs statements also logs those on its temporary tables, which hide others of their names.
+        let is_index =
+            Cursor(&tokens).sees("CREATE DROP") && Cursor(&tokens[..tokens.len().min(5)]).has("INDEX");
+        let is_ambiguous = query.is_private && (is_index || Cursor(&tokens).sees("TRUNCATE ALTER RENAME"));
+        let mut outcome = self.schema.play(Cursor(if is_ambiguous { &[] } else { &tokens }), &session);
         if outcome.is_dml {
             return self.check_is_elsewhere(Cursor(&tokens), &session);
         }
         // A statement that is logged with an error may have done only a part of its work.
-        let doubtful = names_in(&tokens, &session.database).filter(|_| query.has_failed);
+        let doubtful = names_in(&tokens, &session.database).filter(|_| query.has_failed || is_ambiguous);
         outcome.unclear.extend(doubtful.filter(|name| self.schema.table(name).is_some()));
         for name in outcome.unclear.into_iter().filter(is_users) {
             if self.look_up(&name)? {
                 outcome.rewritten.push(name);
             }
         }
+        outcome.created.iter().try_for_each(|name| self.find_engine(name))?;
         let change = self.settle(output.position.point)?;
         output.describe(SchemaChange { reloads: outcome.rewritten, respelled: outcome.filled, ..change })?;
         for (op, name) in [(Op::Create, outcome.created), (Op::Truncate, outcome.truncated)] {
@@ -42,6 +47,25 @@ impl Translator {
                 .share(self.schema.table(&name).map_or_else(unknown, |table| table.definition(&name)));
             output.change(op, &table, &[], &[])?;
         }
+        Ok(())
+    }
+
+    /// The log does not say which engine is the default, and only InnoDB keeps the foreign keys that a table is given.
+    fn find_engine(&mut self, name: &TableName) -> Result<()> {
+        let is_in_doubt = |table: &&Table| {
+            !table.options.contains_key("ENGINE") && table.keys.iter().any(|key| key.references.is_some())
+        };
+        let Some((table, server)) = self.schema.table(name).filter(is_in_doubt).zip(self.server.as_ref())
+        else {
+            return Ok(());
+        };
+        let (mut table, [schema, own]) =
+            (table.clone(), [&name.schema, &name.table].map(|part| literal(part)));
+        let engines = login::open(server)?.query(&format!(
+            "SELECT engine FROM information_schema.tables WHERE table_schema = {schema} AND table_name = {own}; SELECT @@global.default_storage_engine"
+        ))?;
+        table.set_engine(engines[0].text(0));
+        self.schema.correct(name, table);
         Ok(())
     }
 

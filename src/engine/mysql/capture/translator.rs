@@ -47,10 +47,6 @@ impl Output<'_, '_> {
             SchemaChange { engine: NAME.into(), ..change }.record(position, &mut Vec::new())?,
         ))
     }
-
-    pub fn reload(&mut self, reloads: Vec<TableName>) -> Result<()> {
-        self.describe(SchemaChange { reloads, ..SchemaChange::default() })
-    }
 }
 
 /// Gives an unchanged definition the identity that it had.
@@ -124,9 +120,9 @@ impl Translator {
     }
 
     pub fn reload_all(&self, output: &mut Output<'_, '_>) -> Result<()> {
-        output.reload(
-            self.schema.tables().map(|(name, _)| name.clone()).filter(|name| self.takes(name)).collect(),
-        )
+        let reloads =
+            self.schema.tables().map(|(name, _)| name.clone()).filter(|name| self.takes(name)).collect();
+        output.describe(SchemaChange { reloads, ..SchemaChange::default() })
     }
 
     /// Stores what has been done to the schema, and returns it as a change.
@@ -148,8 +144,13 @@ impl Translator {
         is_mariadb: bool,
         output: &mut Output<'_, '_>,
     ) -> Result<()> {
+        if !matches!(kind, kind::DELETE | kind::OLD_DELETE) {
+            self.end_deletions(output)?;
+        }
         match kind {
-            kind::QUERY | kind::LOAD_QUERY => self.statement(&Query::read(kind, body)?, is_mariadb, output),
+            kind::QUERY | kind::PRIVATE_QUERY | kind::LOAD_QUERY => {
+                self.statement(&Query::read(kind, body)?, is_mariadb, output)
+            }
             kind::TABLE_MAP => {
                 let shape = match self.shapes.get(&body[6..]) {
                     Some(shape) => shape.clone(),
@@ -179,6 +180,11 @@ impl Translator {
                     .with_context(|| format!("cannot capture a row of {}", shape.table.name))
             }
         }
+    }
+
+    #[inline]
+    pub fn end_deletions(&mut self, output: &mut Output<'_, '_>) -> Result<()> {
+        self.buffers.deferred.send(output)
     }
 
     /// Where the log contradicts the schema, the log is right.

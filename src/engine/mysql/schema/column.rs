@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::super::value::Charset;
+use super::super::value::{Charset, float_text};
 use super::super::{literal, quote};
 use super::tokens::{Cursor, Sort};
 use crate::engine::joined;
@@ -92,6 +92,9 @@ pub struct Column {
     /// The statement at hand has said where it goes.
     #[serde(skip)]
     pub is_placed: bool,
+    /// The statement at hand defines it as a TIMESTAMP, and does not say NULL.
+    #[serde(skip)]
+    pub is_bare_timestamp: bool,
     /// The type's usual name, in lower case.
     pub base: String,
     /// Numbers, or the labels of an enum or set.
@@ -130,6 +133,7 @@ impl Column {
         column.read_type(&mut cursor)?;
         (column.is_counter, column.is_unsigned, asides.is_unique) = (is_serial, is_serial, is_serial);
         let mut is_binary = false;
+        column.is_bare_timestamp = column.base == "timestamp";
         while let Some(next) = cursor.0.first() {
             let words = next.text.to_uppercase();
             if column.coding.read(&mut cursor) || cursor.eat("SIGNED") || cursor.eat("GENERATED ALWAYS") {
@@ -158,7 +162,7 @@ impl Column {
                 "UNICODE" => column.coding.charset = Some("ucs2".into()),
                 "BYTE" => column.coding.charset = Some("binary".into()),
                 "NOT" if cursor.eat("NULL") => column.not_null = true,
-                "NULL" => column.not_null = false,
+                "NULL" => (column.not_null, column.is_bare_timestamp) = (false, false),
                 "DEFAULT" => column.set_default(cursor.phrase(ATTRIBUTES)),
                 "ON" if cursor.eat("UPDATE") => column.on_update = Some(cursor.phrase(ATTRIBUTES).spelled()),
                 "AUTO_INCREMENT" => column.is_counter = true,
@@ -364,20 +368,21 @@ impl Column {
 
     /// Whether rows that are older than the column get a value that any server would give them.
     pub fn fills_alike(&self) -> bool {
-        let is_plain = self.default.is_none() || self.literal_default().is_some();
+        let is_plain = self.literal_default().is_some()
+            || self.default.is_none() && (self.generated.is_some() || self.fill().is_some());
         is_plain && !self.is_counter && (self.base != "timestamp" || self.default.is_none() && !self.not_null)
     }
 
     /// The default just as the stream would spell it, where that is certain.
     pub fn constant(&self) -> Option<String> {
         let (prefix, text) = self.literal_default()?;
+        // Without a fraction of a second, which the server may round.
+        let whole = if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { &text }
+            .to_owned();
         let is_like = |pattern: &str| {
-            let has_shape = text.len() == pattern.len()
-                && text
-                    .bytes()
-                    .zip(pattern.bytes())
-                    .all(|(c, due)| c == due || due == b'9' && c.is_ascii_digit());
-            has_shape && text[..10].parse::<jiff::civil::Date>().is_ok()
+            let fits = |(c, due): (u8, u8)| c == due || due == b'9' && c.is_ascii_digit();
+            let has_shape = whole.len() == pattern.len() && whole.bytes().zip(pattern.bytes()).all(fits);
+            has_shape && whole.get(..10).is_none_or(|day| day.parse::<jiff::civil::Date>().is_ok())
         };
         match (&*self.base, prefix.as_str()) {
             ("bit", "b") => Some(format!("{text:0>0$}", self.argument(0).unwrap_or(1) as usize)),
@@ -389,14 +394,31 @@ impl Column {
                 let is_plain = whole.parse::<i128>().ok()?.to_string() == whole && fraction.len() <= scale;
                 is_plain.then(|| format!("{whole}{}{fraction:0<scale$}", if scale > 0 { "." } else { "" }))
             }
-            ("float" | "double", _) => text.parse::<i16>().ok().map(|number| number.to_string()),
+            ("float", _) if self.arguments.is_empty() => {
+                text.parse::<f64>().ok().map(|number| float_text(number as f32))
+            }
+            ("double", _) if self.arguments.is_empty() => text.parse::<f64>().ok().map(float_text),
+            ("float" | "double", _) => {
+                let is_kept = |number: &f64| {
+                    number.abs() < 1e3
+                        && whole.split('.').nth(1).map_or(0, str::len) as u32
+                            <= self.argument(1).unwrap_or(0).min(3)
+                };
+                text.parse().ok().filter(is_kept).map(float_text)
+            }
+            ("time", _) => is_like("99:99:99").then_some(whole),
             ("enum", _) => Some(text).filter(|text| self.arguments.contains(text)),
             ("set", _) => Some(text).filter(|text| text.is_empty() || self.arguments.contains(text)),
             ("char", _) => Some(text.trim_end_matches(' ').to_owned()),
-            ("date", _) => is_like("9999-99-99").then_some(text),
-            ("datetime", _) => is_like("9999-99-99 99:99:99").then_some(text),
+            ("date", _) => is_like("9999-99-99").then_some(whole),
+            ("datetime", _) => is_like("9999-99-99 99:99:99").then_some(whole),
             _ => self.is_string().then_some(text),
         }
+    }
+
+    /// Whether another engine, if it is sent no value, gives a new row the same as MySQL did.
+    pub fn has_portable_default(&self) -> bool {
+        self.constant().is_some() || self.default.is_none() && !self.not_null && self.generated.is_none()
     }
 
     /// What the rows hold that are older than the column; the outer `None` if that is not certain.

@@ -42,6 +42,8 @@ pub struct Key {
     pub tail: String,
     /// The server made it for a foreign key, and drops it once another will do.
     pub is_helper: bool,
+    /// It refers to a table that is not there, which no other engine allows.
+    pub is_dangling: bool,
     /// For a foreign key, what its helper is to be called.
     #[serde(skip)]
     pub helper_name: String,

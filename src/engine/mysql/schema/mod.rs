@@ -70,7 +70,8 @@ impl Entry {
             Self::Table(table) => {
                 table.origin = name.cloned();
                 for column in &mut table.columns {
-                    (column.origin, column.is_placed) = (name.map(|_| column.name.clone()), false);
+                    (column.origin, column.is_placed, column.is_bare_timestamp) =
+                        (name.map(|_| column.name.clone()), false, false);
                 }
                 table.keys.iter_mut().for_each(|key| key.origin = name.map(|_| key.name.clone()));
                 table.triggers.iter_mut().for_each(|(_, trigger)| trigger.origin = name.cloned());
@@ -144,8 +145,31 @@ impl Schema {
         self.put_table(name, table);
     }
 
+    fn find_dangling_keys(&mut self) {
+        let dangles = |schema: &Self, key: &Key| {
+            key.references.as_ref().is_some_and(|(other, _)| schema.table(other).is_none())
+        };
+        let changed = self
+            .tables()
+            .filter(|(_, table)| table.keys.iter().any(|key| key.is_dangling != dangles(self, key)));
+        for name in changed.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            let dangling: Vec<bool> = self
+                .table(&name)
+                .iter()
+                .flat_map(|table| &table.keys)
+                .map(|key| dangles(self, key))
+                .collect();
+            let mut table = self.take_table(&name).unwrap_or_default();
+            table.keys.iter_mut().zip(dangling).for_each(|(key, is_dangling)| key.is_dangling = is_dangling);
+            self.put_table(&name, table);
+        }
+    }
+
     /// Ends a statement, and returns what it has changed.
     pub fn settle(&mut self) -> Edits {
+        if !self.edited.is_empty() {
+            self.find_dangling_keys();
+        }
         let mut edits = Edits::new();
         for (place, before) in std::mem::take(&mut self.edited) {
             let entry = self.entries.get_mut(&place).map(Arc::make_mut);

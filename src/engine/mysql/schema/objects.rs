@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use super::super::quote;
 use super::key::{Key, Role};
 use super::tokens::{Quoting, names_in, tokens};
-use super::{Coding, Column, Edits, Entry, Place, Program, Schema, Table};
+use super::{Coding, Edits, Entry, Place, Program, Schema, Table};
 use crate::engine::joined;
-use crate::lcr::TableName;
 use crate::lcr::schema::{Class, ColumnFacts, Difference, KeyFacts, Need, Object, Parent};
+use crate::lcr::{Kind, TableName};
 
 fn id(keyword: &str, origin: Option<&TableName>, name: &TableName) -> String {
     format!("{keyword} {} {}", if origin.is_some() { "was" } else { "is" }, origin.unwrap_or(name))
@@ -135,10 +135,11 @@ impl Schema {
         let inherited = if is_whole { table.coding.clone() } else { Coding::default() };
         let mut objects = vec![whole.clone()];
         objects.extend(
-            (0..table.columns.len())
-                .map(|place| self.column_object(&whole, &table.columns, place, &inherited)),
+            (0..table.columns.len()).map(|place| self.column_object(&whole, table, place, &inherited)),
         );
-        objects.extend(table.keys.iter().map(|key| key_object(&whole, key)));
+        objects.extend(
+            table.keys.iter().filter(|key| !key.is_dangling).map(|key| key_object(&whole, table, key)),
+        );
         objects.extend(table.triggers.iter().map(|(name, trigger)| {
             self.with_text(
                 part(&whole, Class::Trigger, "TRIGGER", name, trigger.origin.as_ref().map(|_| name)),
@@ -148,8 +149,23 @@ impl Schema {
         objects
     }
 
-    fn column_object(&self, table: &Object, columns: &[Column], place: usize, inherited: &Coding) -> Object {
+    fn column_object(
+        &self,
+        table: &Object,
+        Table { columns, keys, .. }: &Table,
+        place: usize,
+        inherited: &Coding,
+    ) -> Object {
         let column = &columns[place];
+        let refers_to_counter = |key: &Key| {
+            let Some((other, referenced)) = key.references.as_ref().filter(|_| !key.is_dangling) else {
+                return false;
+            };
+            let counts = |name: &String| {
+                self.table(other).and_then(|other| other.column(name)).is_some_and(|other| other.is_counter)
+            };
+            key.columns().iter().zip(referenced).any(|(own, theirs)| *own == column.name && counts(theirs))
+        };
         let mut object = part(table, Class::Column, "COLUMN", &column.name, column.origin.as_ref());
         (object.definition, object.version) =
             (column.definition(inherited), column.definition(&Coding::default()));
@@ -174,12 +190,13 @@ impl Schema {
             generated: column.generated.as_ref().map(|(expression, _)| expression.clone()),
             is_unsent: !column.is_sent(),
             is_counter: column.is_counter,
+            refers_to_counter: column.kind() == Kind::Decimal && keys.iter().any(refers_to_counter),
         });
         object
     }
 }
 
-fn key_object(table: &Object, key: &Key) -> Object {
+fn key_object(table: &Object, model: &Table, key: &Key) -> Object {
     let (class, keyword) = match key.role {
         Role::Primary => (Class::Key, "CONSTRAINT"),
         Role::Foreign => (Class::ForeignKey, "CONSTRAINT"),
@@ -187,9 +204,23 @@ fn key_object(table: &Object, key: &Key) -> Object {
         _ => (Class::Index, "INDEX"),
     };
     let mut object = part(table, class, keyword, &key.name, key.origin.as_ref());
-    // Of a prefix, only the uniqueness would mean something else on the whole column.
-    let is_plain = matches!(key.role, Role::Primary | Role::Plain | Role::Foreign)
-        || key.role == Role::Unique && !key.has_prefix();
+    // On the whole column, uniqueness would mean something else, and a long value may not fit an index.
+    let is_short = |name: &String| {
+        model.column(name).is_some_and(|column| {
+            column.kind() != Kind::Text && !column.base.ends_with("blob")
+                || column.size_and_scale().0.is_some_and(|size| size <= 600)
+        })
+    };
+    let is_plain = match key.role {
+        Role::Plain if key.has_prefix() => key
+            .terms
+            .iter()
+            .filter(|term| term.rest.starts_with('('))
+            .flat_map(|term| &term.column)
+            .all(is_short),
+        Role::Unique => !key.has_prefix(),
+        role => matches!(role, Role::Primary | Role::Plain | Role::Foreign),
+    };
     let descending =
         key.terms.iter().filter(|term| term.rest.ends_with("DESC")).filter_map(|term| term.column.clone());
     let (references, referenced) = key.references.clone().unzip();

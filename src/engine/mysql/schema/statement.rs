@@ -14,6 +14,8 @@ pub struct Session {
     pub database: String,
     pub is_mariadb: bool,
     pub is_strict: bool,
+    /// It has `explicit_defaults_for_timestamp` off.
+    pub stamps_implicitly: bool,
     /// Its `sql_mode`.
     pub mode: String,
     /// What a new database gets.
@@ -93,12 +95,21 @@ impl Player<'_> {
                 None
             }
             // A server logs this for a MEMORY table that has lost its rows in a restart.
-            "DELETE" if cursor.eat("FROM") && cursor.0.len() == 3 && cursor.0[1].is(".") => {
-                self.outcome.truncated = self.name(&mut cursor);
+            "DELETE" if cursor.eat("FROM") && cursor.0.len() == 3 => {
+                let is_in_memory = |table: &Table| {
+                    table
+                        .options
+                        .get("ENGINE")
+                        .is_some_and(|engine| ["MEMORY", "HEAP"].contains(&&*engine.to_uppercase()))
+                };
+                self.outcome.truncated =
+                    self.name(&mut cursor).filter(|name| self.schema.table(name).is_some_and(is_in_memory));
+                self.outcome.is_dml = self.outcome.truncated.is_none();
                 None
             }
-            "RENAME" | "GRANT" | "REVOKE" | "SET" | "FLUSH" | "ANALYZE" | "OPTIMIZE" | "REPAIR"
-            | "INSTALL" | "UNINSTALL" => None,
+            "ANALYZE" if cursor.sees("TABLE TABLES LOCAL NO_WRITE_TO_BINLOG") => None,
+            "RENAME" | "GRANT" | "REVOKE" | "SET" | "FLUSH" | "OPTIMIZE" | "REPAIR" | "INSTALL"
+            | "UNINSTALL" => None,
             _ => {
                 self.outcome.is_dml = true;
                 None
@@ -171,6 +182,10 @@ impl Player<'_> {
 
     /// With its foreign keys spelled as the tables are that they refer to.
     fn keep(&mut self, name: &TableName, mut table: Table) {
+        table.forget_ignored_keys();
+        if self.session.stamps_implicitly && table.stamp_implicitly() && table.origin.is_some() {
+            self.outcome.rewritten.push(name.clone());
+        }
         let own = table.clone();
         for (other, columns) in table.keys.iter_mut().filter_map(|key| key.references.as_mut()) {
             *other = self.schema.folded(other.clone());

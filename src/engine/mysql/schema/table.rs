@@ -106,6 +106,33 @@ impl Table {
         self.keys.iter().find(|key| key.role == Role::Primary)
     }
 
+    pub fn set_engine(&mut self, engine: &str) {
+        self.options.insert("ENGINE".into(), engine.into());
+        self.forget_ignored_keys();
+    }
+
+    /// Other engines accept foreign keys, and keep only their indexes.
+    pub fn forget_ignored_keys(&mut self) {
+        if !self.is_transactional() {
+            self.keys.retain(|key| key.role != Role::Foreign);
+        }
+    }
+
+    /// Gives new TIMESTAMP columns what they get without `explicit_defaults_for_timestamp`. Returns whether there were any.
+    pub fn stamp_implicitly(&mut self) -> bool {
+        let stamps = self.columns.iter_mut().filter(|column| column.base == "timestamp").enumerate();
+        let mut has_any = false;
+        for (place, column) in stamps.filter(|(_, column)| column.is_bare_timestamp) {
+            let now = format!("CURRENT_TIMESTAMP({})", column.argument(0).unwrap_or(0));
+            if place == 0 && column.default.is_none() && column.on_update.is_none() {
+                (column.default, column.on_update) = (Some(now.clone()), Some(now));
+            }
+            column.default.get_or_insert("'0000-00-00 00:00:00'".into());
+            (column.not_null, has_any) = (true, true);
+        }
+        has_any
+    }
+
     pub fn is_transactional(&self) -> bool {
         let is_transactional =
             |engine: &String| ["innodb", "rocksdb"].iter().any(|name| engine.to_lowercase().contains(name));

@@ -38,7 +38,9 @@ impl Since {
         let end = End::of(connection)?.place;
         while end > self.start && self.scan.next_group(end, &mut |name| self.written.extend([lower(name)]))? {
             let groups = &mut self.scan.groups;
-            while let Some((kind @ (kind::QUERY | kind::LOAD_QUERY), body)) = groups.spool.next()? {
+            while let Some((kind @ (kind::QUERY | kind::PRIVATE_QUERY | kind::LOAD_QUERY), body)) =
+                groups.spool.next()?
+            {
                 let (tokens, session) = Query::read(kind, body)?.understand(groups.is_mariadb)?;
                 let moves_counter =
                     tokens.len() <= 8 && Cursor(&tokens).has("AUTO_INCREMENT") && Cursor(&tokens).has("=");

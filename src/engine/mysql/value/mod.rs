@@ -10,6 +10,7 @@ mod time;
 pub use charset::Charset;
 pub use json::{needs_decimal, patch};
 pub use logged::{Cell, Stored, code};
+pub use number::float_text;
 pub use queried::Queried;
 
 fn append_hex(bytes: &[u8], zeros: usize, out: &mut Vec<u8>) {

@@ -95,6 +95,12 @@ impl<'a> PgDefiner<'a> {
             Class::Other => {
                 return Err(Fault::error(FaultKind::Absent, "objects of its kind are not copied"));
             }
+            Class::Check if object.table.is_none() && object.version == "false" => {
+                return Err(Fault::error(
+                    FaultKind::Absent,
+                    "until it is valid, it would refuse rows that the source has",
+                ));
+            }
             Class::ForeignKey => return self.postpone(object),
             _ if has_its_like => return Ok(()),
             Class::Schema => {}

@@ -103,7 +103,16 @@ impl PgDefiner<'_> {
             .filter(|(aspect, clauses)| was(aspect) != Some(clauses) || is_retyped && *aspect != "counter");
         let clauses = undone.map(|(_, [_, undo])| undo).chain(set.map(|(_, [set, _])| set));
         for clause in clauses.filter(|clause| !clause.is_empty()) {
-            self.run(&format!("{head} {clause}"))?;
+            // The source has run it, and its effects are in the trail.
+            let tame = [("ENABLE ALWAYS ", "ENABLE "), ("ENABLE REPLICA ", "DISABLE ")];
+            let tamed =
+                tame.iter().find_map(|(wild, tame)| Some(format!("{tame}{}", clause.strip_prefix(wild)?)));
+            self.notices.extend(tamed.as_ref().map(|_| {
+                format!(
+                    "{after} is kept from firing for replicated rows. After a cutover, run: {head} {clause};"
+                )
+            }));
+            self.run(&format!("{head} {}", tamed.as_ref().unwrap_or(clause)))?;
         }
         self.grant(&before.map_or_else(|| innate_grants(after), |before| before.grants.clone()), after)?;
         if before.and_then(|before| before.comment.as_ref()) != after.comment.as_ref() {

@@ -140,7 +140,8 @@ described (catalog, oid, subid, relid, is_part, namespace, name, owner, acl, twi
     FROM relations r JOIN pg_constraint k ON conrelid = r.oid LEFT JOIN indexes i ON constraint_oid = k.oid, pg_get_constraintdef(k.oid) definition,
         coalesce(substring(definition FROM '\) ((?:MATCH|ON UPDATE|ON DELETE|DEFERRABLE|NOT VALID|NOT ENFORCED).*)$'), '') options
     WHERE contype = 'c' OR i.oid IS NOT NULL OR contype = 'f' AND conparentid = 0
-    UNION ALL SELECT 'pg_constraint', k.oid, 0, NULL, false, connamespace, conname, NULL, NULL, NULL, NULL,
+    -- A domain's check counts as new once it is valid.
+    UNION ALL SELECT 'pg_constraint', k.oid, (NOT convalidated)::int, NULL, false, connamespace, conname, NULL, NULL, NULL, NULL,
         jsonb_build_object('class', 'check', 'keyword', 'CONSTRAINT', 'definition', pg_get_constraintdef(k.oid), 'version', convalidated::text,
             'top', contypid::int8, 'parent', jsonb_build_object('id', 'pg_type:' || contypid, 'name', typname, 'keyword', 'DOMAIN')), '{}'
     FROM pg_constraint k JOIN pg_type y ON y.oid = contypid WHERE contypid = ANY ({tops}) AND contype = 'c'

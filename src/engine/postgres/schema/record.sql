@@ -110,6 +110,10 @@ BEGIN
         RETURN;
     END IF;
 
+    -- With the description, so that rows go by a table's new name from just this point on.
+    INSERT INTO redotrail."{id}" (kind, relid, body)
+    SELECT 'shape', relid, shape::text FROM redotrail."{id}_survey"(tops) WHERE member IS NOT NULL AND stale AND NOT tampered;
+
     WITH RECURSIVE holders (catalog, oid) AS (
         SELECT 'pg_type'::regclass::oid, unnest(respelled)
         UNION SELECT classid, objid FROM holders JOIN pg_depend ON (refclassid, refobjid) = (catalog, holders.oid)

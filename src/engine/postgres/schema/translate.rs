@@ -24,15 +24,16 @@ pub fn constant(expression: &str) -> Option<String> {
 }
 
 fn type_for(column: &ColumnFacts) -> String {
+    let is_counted = column.is_counter || column.refers_to_counter;
     let name = match (column.kind.unwrap_or(Kind::Text), column.size) {
-        (Kind::Decimal, Some(digits)) if !column.is_counter => {
+        (Kind::Decimal, Some(digits)) if !is_counted => {
             return format!("numeric({digits},{})", column.scale);
         }
         (Kind::Text, Some(length @ 1..)) => return format!("varchar({length})"),
         (Kind::Integer, Some(..=2)) => "smallint",
         (Kind::Integer, Some(..=4)) => "integer",
         // Only an integer can be an identity.
-        (Kind::Decimal, _) if column.is_counter => "bigint",
+        (Kind::Decimal, _) if is_counted => "bigint",
         (kind, _) => unsized_type(kind),
     };
     name.into()

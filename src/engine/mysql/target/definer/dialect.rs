@@ -28,7 +28,7 @@ impl MyDefiner<'_> {
             wanted.replace("_0900_bin", "_nopad_bin"),
             wanted.replace("_nopad_bin", "_0900_bin"),
             wanted.replace("_0900_", "_uca1400_nopad_"),
-            wanted.replace("_nopad", "").replace("_uca1400_", "_0900_"),
+            wanted.replace("_uca1400_nopad_", "_0900_").replace("_uca1400_", "_0900_"),
         ];
         let last = ["nopad_bin", "0900_bin", "bin"].map(|end| format!("{charset}_{end}"));
         for name in respelled.into_iter().chain(last) {

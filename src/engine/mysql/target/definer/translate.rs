@@ -112,7 +112,13 @@ pub fn fit(key: &mut Key, columns: &mut [Column]) -> Vec<String> {
     for Term { column: name, rest } in &mut key.terms {
         let is_over = |column: &&mut Column| {
             is_long(column)
-                || is_wide(column) && column.argument(0) > Some(share as u32) && key.role == Role::Plain
+                || is_wide(column)
+                    && column.argument(0)
+                        > Some((share as u32).max(if key.role == Role::Plain {
+                            0
+                        } else {
+                            MAX_VARCHAR_CHARS
+                        }))
         };
         let Some(column) =
             columns.iter_mut().filter(is_over).find(|column| Some(&column.name) == name.as_ref())
@@ -131,7 +137,7 @@ pub fn fit(key: &mut Key, columns: &mut [Column]) -> Vec<String> {
 
 fn limit(column: &mut Column, length: usize) {
     (column.base, column.arguments) =
-        (if column.base == "longtext" { "varchar" } else { "varbinary" }.into(), vec![length.to_string()]);
+        (if column.is_string() { "varchar" } else { "varbinary" }.into(), vec![length.to_string()]);
 }
 
 /// A column that is in an index keeps a limit. `keys` are its table's.
