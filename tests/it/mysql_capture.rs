@@ -420,7 +420,7 @@ fn values_that_the_server_fills_in_arrive(engine: Engine) {
     );
     for (statement, is_reloaded) in [
         (
-            "SET binlog_row_image = MINIMAL; INSERT INTO t (id, u) SELECT 1, group_concat(md5(table_name)) FROM information_schema.columns",
+            "SET binlog_row_image = MINIMAL; INSERT INTO t (id, u) VALUES (1, hex(random_bytes(1000)) || hex(random_bytes(1000)) || hex(random_bytes(1000)))",
             false,
         ),
         (

@@ -23,7 +23,7 @@ fn exit_status_tells_success_failure_and_bad_usage_apart() {
         (&["add", "extract", "../e"], 2, "is not a group name"),
         (&["add", "extract", "e"], 1, "run DBLOGIN first"),
         (&["list", "tables"], 1, "not logged into a database"),
-        (&["dblogin", "sourcedb", "oracle://h/db"], 1, "use postgres: or sqlite:"),
+        (&["dblogin", "sourcedb", "oracle://h/db"], 1, "use one of postgres:, mysql:, sqlite:"),
         (&["--frobnicate"], 2, "unexpected argument"),
         (&["shell", "exit", "3"], 1, "exit status: 3"),
     ] {

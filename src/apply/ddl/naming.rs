@@ -21,6 +21,8 @@ pub struct Namer<'a> {
     is_partitioned: HashMap<TableName, bool>,
     /// Source tables that are new under their names, which are then spelled as they are.
     fresh: HashSet<TableName>,
+    /// The names of source tables that are dropped or renamed.
+    vacated: HashSet<TableName>,
     /// These keep their names, by which a truncation finds them.
     partitions: HashSet<TableName>,
 }
@@ -32,6 +34,7 @@ impl<'a> Namer<'a> {
             difference.both().is_none_or(|(before, after)| before.full_name() != after.full_name())
         };
         let new = change.differences.iter().filter(is_new).filter_map(|difference| difference.after.as_ref());
+        let old = change.differences.iter().filter(is_new).filter_map(|difference| difference.before.as_ref());
         let objects = || change.differences.iter().flat_map(Difference::sides);
         let own = objects()
             .filter(|object| object.depth > 0)
@@ -45,6 +48,7 @@ impl<'a> Namer<'a> {
             is_partitioned: tables.iter().cloned().collect(),
             tables: tables.into_iter().map(|(name, _)| name).collect(),
             fresh: new.filter(|object| is_native && object.parent.is_none()).map(Object::full_name).collect(),
+            vacated: old.filter(|object| object.class == Class::Table).map(Object::full_name).collect(),
             partitions: own
                 .chain(above.filter_map(|object| object.key.as_ref()?.references.clone()))
                 .collect(),
@@ -67,8 +71,7 @@ impl<'a> Namer<'a> {
             .map(|difference| (names(&difference.before), names(&difference.after)))
             .filter(|(from, to)| from != to)
             .collect();
-        let vacated: Vec<TableName> =
-            moves.iter().filter_map(|(from, _)| Some(self.name(from.as_ref()?, None))).collect();
+        let vacated: Vec<TableName> = self.vacated.iter().map(|source| self.name(source, None)).collect();
         for source in moves.into_iter().filter_map(|(_, to)| to) {
             let Some(name) = self.rules(&source).first().map(|rule| TargetName::of(rule, &source)) else {
                 continue;
@@ -96,7 +99,8 @@ impl<'a> Namer<'a> {
 
     pub fn is_flat(&self, root: &TableName) -> bool {
         let target = self.name(root, self.rules(root).first().copied());
-        !self.is_native || self.is_partitioned.get(&target) == Some(&false)
+        let is_replaced = self.vacated.contains(root) && self.fresh.contains(root);
+        !self.is_native || self.is_partitioned.get(&target) == Some(&false) && !is_replaced
     }
 
     /// The most specific rule for each table that `source` goes to.
