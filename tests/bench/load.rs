@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use support::{Copy, Db, Server};
 
 const ROUNDS: usize = 5;
-const DEFAULT_ROWS: u32 = 5_000_000;
+const DEFAULT_ROWS: u32 = 10_000_000;
 const ROWS_PER_SCALE: u32 = 100_000;
 const TABLES: [&str; 4] = ["pgbench_accounts", "pgbench_tellers", "pgbench_branches", "pgbench_history"];
 /// The last setting keeps the subscription's launcher from pausing between starts.
