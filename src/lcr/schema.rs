@@ -152,6 +152,9 @@ pub struct Object {
 /// How the name begins of an object that is out of another's way for a moment.
 pub const ASIDE: &str = "redotrail_aside_";
 
+/// The setting of a foreign key whose unlogged cascades also reach rows that spell the key differently.
+pub const IGNORES_CASE: &str = "ignores_case";
+
 impl Object {
     /// What its own engine calls it.
     pub fn own_name(&self) -> &str {

@@ -18,8 +18,7 @@ const DEFAULT_TRANSACTIONS: u32 = 50_000;
 /// Two updates, a delete and an insert.
 const CHANGES_PER_TRANSACTION: u32 = 4;
 const ROWS: u32 = 500_000;
-const OPTIONS: &str =
-    "--skip-debug-no-sync --innodb-doublewrite=1 --innodb-buffer-pool-size=1G --innodb-log-file-size=1G";
+const OPTIONS: &str = "--skip-debug-no-sync --innodb-flush-method=O_DIRECT --innodb-doublewrite=1 --innodb-buffer-pool-size=1G --innodb-log-file-size=1G";
 const SETTINGS: &str =
     "fsync = on\nshared_buffers = 1GB\nmax_wal_size = 8GB\ncheckpoint_timeout = 1h\nautovacuum = off";
 

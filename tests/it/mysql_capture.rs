@@ -477,6 +477,11 @@ with_server! {
     fn cascades_reach_mariadb_from_mariadb() { cascades_reach(Mariadb, Mariadb) }
     fn cascades_reach_sqlite_from_mysql8() { cascades_reach(Mysql, Sqlite) }
 
+    fn a_cascade_that_ignores_case_on_mariadb_is_named() {
+        let schema = "CREATE TABLE p (k char(2) PRIMARY KEY); CREATE TABLE c (k char(2), FOREIGN KEY (k) REFERENCES p (k) ON DELETE CASCADE)";
+        assert_has(&on(Mariadb, "", schema).log(), &["The cascades of constraint c_ibfk_1 of shop.c miss rows"]);
+    }
+
     fn statements_on_temporary_tables_leave_those_of_their_names_alone() {
         let copy = on(Mariadb, "", "CREATE TABLE a (id int, v int); INSERT INTO a VALUES (1, 2)");
         copy.source.run("SET binlog_format = MIXED; CREATE TEMPORARY TABLE a (id int, v int); TRUNCATE a; ALTER TABLE a DROP v; DROP TABLE a");

@@ -34,7 +34,8 @@ impl<'a> Namer<'a> {
             difference.both().is_none_or(|(before, after)| before.full_name() != after.full_name())
         };
         let new = change.differences.iter().filter(is_new).filter_map(|difference| difference.after.as_ref());
-        let old = change.differences.iter().filter(is_new).filter_map(|difference| difference.before.as_ref());
+        let old =
+            change.differences.iter().filter(is_new).filter_map(|difference| difference.before.as_ref());
         let objects = || change.differences.iter().flat_map(Difference::sides);
         let own = objects()
             .filter(|object| object.depth > 0)

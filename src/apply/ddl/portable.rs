@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::Report;
 use super::naming::Namer;
 use crate::lcr::TableName;
-use crate::lcr::schema::{Class, Difference, Object, SchemaChange};
+use crate::lcr::schema::{Class, Difference, IGNORES_CASE, Object, SchemaChange};
 
 /// The partitioned tables whose targets are not.
 pub fn flat_roots(change: &SchemaChange, namer: &Namer<'_>) -> HashSet<TableName> {
@@ -67,6 +67,11 @@ pub fn strip(object: &Object, report: &mut Report) -> Option<Object> {
     if !reason.is_empty() {
         report.leave_out(format!("{object} is left out: {reason}."));
         return None;
+    }
+    if object.settings.contains_key(IGNORES_CASE) {
+        report.leave_out(format!(
+            "The cascades of {object} miss rows that spell its key in another case. Give such rows their parent's spelling on the source."
+        ));
     }
     let mut column = object.column.clone();
     if let Some(facts) = &mut column {

@@ -7,7 +7,7 @@ use super::key::{Key, Role};
 use super::tokens::{Quoting, names_in, tokens};
 use super::{Coding, Edits, Entry, Place, Program, Schema, Table};
 use crate::engine::joined;
-use crate::lcr::schema::{Class, ColumnFacts, Difference, KeyFacts, Need, Object, Parent};
+use crate::lcr::schema::{Class, ColumnFacts, Difference, IGNORES_CASE, KeyFacts, Need, Object, Parent};
 use crate::lcr::{Kind, TableName};
 
 fn id(keyword: &str, origin: Option<&TableName>, name: &TableName) -> String {
@@ -236,6 +236,15 @@ fn key_object(table: &Object, model: &Table, key: &Key) -> Object {
         actions: (action("UPDATE") + &action("DELETE")).trim().to_owned(),
     });
     (object.definition, object.version) = (key.tail.clone(), key.tail.clone());
+    let is_loose = |name: &String| {
+        let is_exact = |name: &String| name.ends_with("_bin");
+        model.column(name).is_some_and(|column| {
+            column.is_string() && !column.coding.collation.as_ref().is_some_and(is_exact)
+        })
+    };
+    if key.effect("UPDATE").or(key.effect("DELETE")).is_some() && key.columns().iter().any(is_loose) {
+        object.settings.extend([setting(IGNORES_CASE, String::new(), "")]);
+    }
     // Other engines want an index's name to be the only one in its schema.
     if key.role.is_index() {
         let own = if key.role == Role::Primary {
