@@ -47,7 +47,7 @@ fn reloads(copy: &Copy) -> usize {
     copy.log().matches("to be loaded again").count()
 }
 
-/// P8 and P19 of the usual ways to lose rows: none of these statements logs a row.
+/// None of these statements logs a row.
 fn rows_that_change_without_row_events_follow(target: Engine) {
     let copy = Copy::of(Postgres, target,
         "CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 3);
