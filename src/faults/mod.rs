@@ -23,8 +23,10 @@ use rustix::process::{self, Signal};
 
 static FOLDER: LazyLock<Option<PathBuf>> =
     LazyLock::new(|| env::var_os("REDOTRAIL_FAULTS").map(PathBuf::from));
-/// The commands by which the campaign watches and steers are spared.
-static IS_EXPOSED: LazyLock<bool> = LazyLock::new(|| env::args_os().any(|word| word == "--detached"));
+/// Groups, the manager and a LOAD. The commands by which the campaign watches and steers are spared.
+static IS_EXPOSED: LazyLock<bool> = LazyLock::new(|| {
+    env::args_os().any(|word| word == "--detached" || word.as_encoded_bytes().starts_with(b"LOAD "))
+});
 
 #[inline]
 fn file(name: &str) -> Option<PathBuf> {

@@ -14,9 +14,9 @@ use anyhow::{Context, Result, ensure};
 use super::connection::Connection;
 use super::{Lsn, slot};
 use crate::engine::source::START_AFRESH;
-use crate::formats;
 use crate::home::Home;
 use crate::trail::unless_missing;
+use crate::{faults, formats};
 
 /// The first word of each line in the file of loads. A timeline and a position follow.
 const FORMAT_VERSION: u32 = 1;
@@ -51,7 +51,9 @@ pub fn note_load(home: &Home, id: &str, timeline: u32, lsn: Lsn) -> Result<()> {
         let mut file = OpenOptions::new().append(true).create(true).open(&path)?;
         // The line begins by ending one that a crash may have torn.
         file.write_all(format!("\n{FORMAT_VERSION} {timeline} {lsn}").as_bytes())?;
-        file.sync_data().and_then(|()| File::open(folder)?.sync_all())
+        faults::write("note_load")?;
+        file.sync_data().and_then(|()| File::open(folder)?.sync_all())?;
+        faults::pass("noted_load")
     };
     append().with_context(|| format!("cannot write {}", path.display()))
 }

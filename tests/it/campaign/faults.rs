@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use super::world::{Response, Site, Topology, World};
 use super::{Verdict, power, work};
-use crate::support::{Db, kill};
+use crate::support::{Db, Engine, kill};
 
 /// Those at which a call may fail, too.
 const DISK_POINTS: [&str; 6] = ["reserve", "sync", "write", "written", "renamed", "purge"];
@@ -20,6 +20,8 @@ const OTHER_POINTS: [&str; 5] = ["synced", "publish", "acknowledge", "acknowledg
 const FILE_POINTS: [&str; 3] = ["shelve", "show", "shown"];
 const DISCARD_POINTS: [&str; 2] = ["discard", "discarded"];
 const COMMIT_POINTS: [&str; 2] = ["commit", "committed"];
+const AHEAD_POINTS: [&str; 2] = ["commit_ahead", "committed_ahead"];
+const LOAD_POINTS: [&str; 2] = ["note_load", "noted_load"];
 /// A fault that nothing has run into by then is taken back, and does not count.
 const ARMED: Duration = Duration::from_millis(2500);
 /// More than the manager takes to purge.
@@ -121,7 +123,8 @@ impl Fault {
             Self::Crash => pick(&[&disk_points[..], &OTHER_POINTS].concat(), random)
                 .is_some_and(|point| arm(site, point, "crash")),
             Self::CrashAtCommit => {
-                arm(&world.sites[world.sites.len() - 1], COMMIT_POINTS[random.usize(..2)], "crash")
+                let points = if world.shape.sends_ahead() { AHEAD_POINTS } else { COMMIT_POINTS };
+                arm(&world.sites[world.sites.len() - 1], points[random.usize(..2)], "crash")
             }
             Self::FailedCall => {
                 let (point, reports) = (disk_points[random.usize(..disk_points.len())], || {
@@ -197,10 +200,10 @@ fn kill_load(world: &World, random: &mut fastrand::Rng) -> Verdict<bool> {
     command.arg("LOAD REPLICAT rep1, TABLE *.notes, REPLACE").stdout(Stdio::null()).stderr(Stdio::null());
     let mut load = command.spawn().unwrap();
     let is_emptied = || work::first_note(&world.targets[0]).is_none();
-    if random.bool() {
-        within_time(|| load.try_wait().unwrap().is_some() || is_emptied());
-    } else {
-        sleep(Duration::from_millis(random.u64(..1000)));
+    match random.u8(..if world.shape.source == Engine::Postgres { 3 } else { 2 }) {
+        0 => drop(within_time(|| load.try_wait().unwrap().is_some() || is_emptied())),
+        1 => sleep(Duration::from_millis(random.u64(..1000))),
+        _ => drop(arm(far, LOAD_POINTS[random.usize(..2)], "crash")),
     }
     load.kill().unwrap();
     Ok(load.wait().unwrap().code().is_none())

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use crate::crashes::Finish;
 use crate::support::Engine::Sqlite;
 use faults::Fault;
-use world::{Shape, Topology, World};
+use world::{SMALL_BATCHES, Shape, Topology, World};
 
 const FAULTS_IN_ROUND: u64 = 25;
 
@@ -95,6 +95,11 @@ with_server! {
             Some((faults, seed)) => campaign(faults, seed, std::thread::available_parallelism().unwrap().get() + 1),
             None => campaign(FAULTS_IN_ROUND + 10, 1, 1),
         }
+    }
+
+    fn a_crash_around_the_commit_of_a_batch_that_was_sent_ahead_does_no_harm() {
+        let shape = Shape { apply: SMALL_BATCHES, ..Shape::PLAIN };
+        round(shape, 1, &[Fault::CrashAtCommit], 4, None).unwrap();
     }
 }
 

@@ -16,6 +16,8 @@ const MANAGER: &str =
 const PATIENCE: Duration = Duration::from_secs(90);
 const BRISK_RECOVERY: Duration = Duration::from_secs(2);
 const REVIVAL_INTERVAL: Duration = Duration::from_secs(1);
+/// Each transaction fills a batch, as many together do on a backlog.
+pub const SMALL_BATCHES: &str = "GROUPTRANSOPS 3";
 /// What an injected fault says.
 const INJECTED: [&str; 2] = ["Input/output error", "No space left on device"];
 
@@ -71,13 +73,18 @@ impl Shape {
         let [source, target] =
             [(); 2].map(|()| [Postgres, Postgres, Postgres, Sqlite, Mariadb, mysql][random.usize(..6)]);
         let topology = [Direct, FanOut, Pump, Remote, Forward, Kafka][random.usize(..6)];
-        let apply = ["", "", "APPLY_PARALLELISM 3", "NOBATCHSQL"][random.usize(..4)];
+        let apply = ["", SMALL_BATCHES, "APPLY_PARALLELISM 3", "NOBATCHSQL"][random.usize(..4)];
         let is_encrypted = random.u8(..3) == 0 && !matches!(topology, Remote | Forward | Kafka);
         let [is_in_memory, has_files] = [(); 2].map(|()| random.u8(..3) == 0);
         let response = [Response::Discard, Response::Queue].get(random.usize(..4)).copied();
         // SQLite's transactions are captured several at a time, so sound ones would be queued too.
         let response = response.filter(|response| (*response, source) != (Response::Queue, Sqlite));
         Self { source, target, topology, is_in_memory, is_encrypted, apply, has_files, response }
+    }
+
+    /// Whether the replicat leaves batches to the target, and commits them later.
+    pub fn sends_ahead(&self) -> bool {
+        self.apply == SMALL_BATCHES && self.target == Postgres
     }
 }
 

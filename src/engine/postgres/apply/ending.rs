@@ -7,6 +7,7 @@ use super::super::checkpoint;
 use super::super::describe::UNCHANGED;
 use super::{Applier, Expected};
 use crate::engine::{Fault, Note, joined};
+use crate::faults;
 
 /// Work that the server has been left with.
 #[derive(Default)]
@@ -97,7 +98,12 @@ impl Applier {
         if self.ahead.is_at_work() {
             let is_whole = matches!(std::mem::take(&mut self.ahead), Ahead::Whole);
             let outcome = self.check_replies().and_then(|_| match is_whole {
-                true => self.commit_checked().map(|()| Ahead::Committed),
+                true => {
+                    faults::pass("commit_ahead")?;
+                    self.commit_checked()?;
+                    faults::pass("committed_ahead")?;
+                    Ok(Ahead::Committed)
+                }
                 false => Ok(Ahead::Nothing),
             });
             self.ahead = outcome.unwrap_or_else(Ahead::Failed);
