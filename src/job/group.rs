@@ -57,12 +57,14 @@ pub fn run(home: &Home, launch: &Launch, work: fn(&Job<'_>) -> Result<()>) -> Re
         let name = GroupName::try_from(program.name().to_owned()).map_err(anyhow::Error::msg)?;
         let group = Registry::load(home)?.group(&name)?.clone();
         ensure!(group.program() == *program, "{name} was not added as {}", program.kind.keyword());
+        let mut checkpoint = Checkpoint::load(home, program)?;
         if !launch.is_unattended {
             process::release(home, program)?;
         } else if process::is_held(home, program) {
-            return Ok(());
+            // STOP has called this restart off, and takes the record for how it ended.
+            (checkpoint.run, checkpoint.error) = (Run::Stopped, None);
+            return checkpoint.save(home, program);
         }
-        let mut checkpoint = Checkpoint::load(home, program)?;
         (checkpoint.run, checkpoint.error, checkpoint.started) = (Run::Started, None, Some(Time::now()));
         checkpoint.startup = checkpoint.current.clone();
         checkpoint.save(home, program)?;

@@ -7,7 +7,6 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::{Call, Reply, Shell};
-use crate::home::checkpoint::Run;
 use crate::home::control::{self, GroupRequest, ManagerRequest};
 use crate::home::process::{self, State};
 use crate::home::registry::{Group, Registry};
@@ -109,16 +108,9 @@ pub fn stop_group(home: &Home, reply: &mut Reply, group: &Group) -> Result<()> {
         reply.line(format!("{program} is {state}."));
         return Ok(());
     }
-    let earlier_abend = match process::state(home, &program) {
-        Ok((state, checkpoint)) if matches!(state, State::Abended) || checkpoint.run == Run::Failed => {
-            checkpoint.started
-        }
-        _ => None,
-    };
     let pid = end(home, &program, Signal::TERM)?;
     let (state, checkpoint) = process::state(home, &program)?;
-    // A restart that is called off leaves the record of the abend before it.
-    match (pid.filter(|_| earlier_abend.is_none() || earlier_abend != checkpoint.started), state) {
+    match (pid, state) {
         (Some(_), State::Abended) => {
             anyhow::bail!(
                 "{program} abended as it was stopping: {}",

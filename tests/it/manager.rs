@@ -63,6 +63,17 @@ fn autorestart_gives_up_and_leaves_alone_what_was_stopped_or_killed() {
 }
 
 #[test]
+fn a_restart_that_stop_has_called_off_ends_as_stopped() {
+    let pipeline = added(Home::new(), "");
+    pipeline.ok("START ext1\nKILL ext1\nSTOP ext1");
+    assert_eq!(statuses(&pipeline), "RUNNING ABENDED STOPPED");
+    // What the manager has launched just before the STOP.
+    assert_eq!(pipeline.run(&["extract", "PARAMFILE", "dirprm/ext1.prm", "--unattended"], "").status, 0);
+    assert_eq!(statuses(&pipeline), "RUNNING STOPPED STOPPED");
+    assert_eq!(pipeline.log().matches("EXTRACT EXT1 started").count(), 1);
+}
+
+#[test]
 fn nothing_runs_twice() {
     let pipeline = added(Home::new(), "");
     std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| pipeline.ok("START ER *")))));
