@@ -1,9 +1,10 @@
 //! The fast path: collapses the changes of each row into one, and sends each table's as a delete,
 //! an update and an insert over many rows.
 //!
-//! No conflict goes unseen. The first old values of a row are compared by the target, and each later
-//! change's old values are compared here with what the change before it left. Whatever cannot be
-//! collapsed safely goes in order, after all that came before it in its table.
+//! The first old values of a row are compared by the target, and each later change's old values are
+//! compared here with what the change before it left. Whatever cannot be collapsed safely goes in
+//! order, after all that came before it in its table. Only the target's own CHECK, NOT NULL and
+//! deferrable constraints miss the states that a row passes through.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

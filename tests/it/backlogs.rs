@@ -98,7 +98,8 @@ with_server! {
     fn kills_in_a_backlog_lose_and_repeat_nothing() {
         const ROUNDS: usize = 8;
         let (source, target) = (Db::new(Postgres), Db::new(Postgres));
-        [&source, &target].iter().for_each(|db| db.run(BANK));
+        [&source, &target].iter().for_each(|db| db.run_each(&[BANK, NOTES]));
+        source.run("DO $$ BEGIN EXECUTE format('ALTER DATABASE %I SET logical_decoding_work_mem = 64', current_database()); END $$");
         let pipeline = Pipeline::start(source, target, &Plan { manager: MANAGER, replicat: "GROUPTRANSOPS 500", ..Plan::default() });
         let (is_done, states, mut random) = (AtomicBool::new(false), AtomicU64::new(0), fastrand::Rng::with_seed(9));
         std::thread::scope(|scope| {
@@ -111,7 +112,11 @@ with_server! {
                     pipeline.edit("rep1", "GROUPTRANSOPS 500", "");
                 }
                 pipeline.ok("STOP ext1");
+                // It is streamed, and is under way for as long as the rest.
+                let (mut large, first) = (pipeline.source.session(), round as i32 * 10_000);
+                large.run(&format!("BEGIN; {}", notes(first..first + 5000, 10)));
                 write_bank(&pipeline.source, 8000);
+                large.run(&format!("{}; COMMIT", notes(first + 5000..first + 10_000, 10)));
                 pipeline.source.run_each(&SKIP_LOG);
                 pipeline.ok("START ext1");
                 std::thread::sleep(Duration::from_millis(random.u64(..400)));
@@ -127,7 +132,7 @@ with_server! {
                 eventually("the backlog arrives", || pipeline.target.value(count) == pipeline.source.value(count));
             }
         });
-        pipeline.assert_equal(&TABLES);
+        pipeline.assert_equal(&[&TABLES[..], &["notes"]].concat());
         assert!(pipeline.log().matches(CATCHING_UP).count() >= ROUNDS, "{}", pipeline.log());
         assert!(!pipeline.log().contains("RDT-00300"), "a group failed by itself");
         await_one_slot(&pipeline.source);

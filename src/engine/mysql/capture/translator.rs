@@ -182,12 +182,11 @@ impl Translator {
                         let shape =
                             TableMap::read(body, release.is_mariadb).and_then(|map| self.shape(&map, output));
                         let shape = Arc::new(shape.with_context(|| format!("cannot capture {name}"))?);
-                        self.numbered.retain(|_, other| other.table.name != name);
                         self.shapes.entry(body[6..].to_vec()).or_insert(shape).clone()
                     }
                 };
                 let number = Fields(body).number(6)?;
-                // A server numbers a table anew each time that it opens it.
+                // A server numbers a table anew each time that it opens it, which a huge transaction may do without end.
                 if self.numbered.insert(number, shape.clone()).is_none() {
                     self.numbered.retain(|other, known| {
                         other.abs_diff(number) < 1 << 16 || !Arc::ptr_eq(known, &shape)
