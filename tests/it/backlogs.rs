@@ -1,5 +1,6 @@
 //! The paths that only a backlog takes: capture through SQL, and batches that are sent ahead and sorted.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
@@ -93,6 +94,42 @@ with_server! {
         await_one_slot(&source);
         let released = format!("SELECT confirmed_flush_lsn >= '{}' FROM pg_replication_slots", source.value("SELECT pg_current_wal_lsn()"));
         eventually("the source is released", || source.value(&released) == "t");
+    }
+
+    fn two_sessions_share_a_backlog_and_each_transaction_comes_once_in_its_place() {
+        let schema = format!("{NOTES}; CREATE TABLE steps (id integer PRIMARY KEY, step integer); INSERT INTO steps VALUES (1, 0)");
+        let pipeline = Pipeline::with_schema(Postgres, Postgres, &schema);
+        let source = &pipeline.source;
+        // The replicat checks that each step follows the one before. Every so many steps, the rest of a log file is left empty.
+        let steps = |count: u32, gap: u32| {
+            source.run(&format!(
+                "DO $$ DECLARE n int; BEGIN FOR i IN 1..{count} LOOP UPDATE steps SET step = step + 1 RETURNING step INTO n;
+                     INSERT INTO notes VALUES (n, repeat('x', 1000));
+                     IF i % {gap} = 0 THEN PERFORM pg_switch_wal(); END IF; COMMIT; END LOOP; END $$"
+            ))
+        };
+        let sessions = || {
+            let log = source.server().log();
+            BTreeSet::from_iter(log.split("decoding for slot \"redotrail_catchup_").skip(1).map(|rest| rest.split('"').next())).len()
+        };
+        // One border among dense commits; then so much log that the first session has a second turn; then no slot to spare.
+        for (round, (count, gap, slots)) in [(16_000, 99_999, 10), (3000, 125, 10), (3000, 1000, 3)].into_iter().enumerate() {
+            source.run(&format!("ALTER SYSTEM SET max_replication_slots = {slots}"));
+            source.server().restart("fast");
+            settle_slot(&pipeline);
+            pipeline.ok("STOP ext1");
+            let (mut across, logged, before) = (source.session(), pipeline.log().len(), sessions());
+            across.run(&format!("BEGIN; INSERT INTO notes VALUES (-1 - {round}, 'early')"));
+            steps(count, gap);
+            across.run("COMMIT");
+            pipeline.ok("START ext1");
+            pipeline.assert_equal(&["notes", "steps"]);
+            await_one_slot(source);
+            let log = pipeline.log().split_off(logged);
+            assert!(log.contains(CATCHING_UP) && !log.contains(GIVEN_UP), "{log}");
+            assert_eq!(log.contains("One session decodes the backlog, since too few slots are free"), slots == 3, "{log}");
+            assert_eq!(sessions() - before, if slots == 3 { 1 } else { 2 });
+        }
     }
 
     fn kills_in_a_backlog_lose_and_repeat_nothing() {

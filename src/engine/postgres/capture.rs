@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use postgres_protocol::message::frontend;
 
-use super::catchup::{Catchup, Reply, Sequel};
+use super::catchup::{self, Catchup, Sequel};
 use super::config::Config;
 use super::connection::{Connection, ERROR, NOTICE, server_error};
 use super::decoder::Decoder;
@@ -16,6 +16,7 @@ use super::pgoutput::{self, Fields};
 use super::publication::Publication;
 use super::relations::Relations;
 use super::resume::{Token, diverged};
+use super::slot_copy::Reply;
 use super::sorter::{Sorter, UNSTREAMED_BEFORE};
 use super::stamps::Versioned;
 use super::standby::{self, Standby};
@@ -197,7 +198,7 @@ impl Stream {
     fn drain_catchup(&mut self, sink: &mut Sink<'_>) -> Result<()> {
         while self.sorter.takes_more()
             && let Some(catchup) = &mut self.catchup
-            && let Some(reply) = catchup.next()?
+            && let Some(reply) = catchup.copy.next()?
         {
             match reply {
                 Reply::Message(lsn, mut fields) => {
@@ -216,7 +217,10 @@ impl Stream {
                         Sequel::GivenUp => self.sorter.must_reopen = true,
                     }
                 }
-                Reply::GivenUp => self.sorter.must_reopen = true,
+                Reply::Failed(error) => {
+                    catchup::give_up(format_args!("the server says: {error}"));
+                    self.sorter.must_reopen = true;
+                }
                 Reply::Other => {}
             }
         }
@@ -294,7 +298,7 @@ impl Capture for Stream {
         }
         let is_catching_up = self.catchup.is_some();
         let connection =
-            self.catchup.as_mut().map_or(&mut self.connection, |catchup| &mut catchup.connection);
+            self.catchup.as_mut().map_or(&mut self.connection, |catchup| &mut catchup.copy.connection);
         if !patience.is_zero() {
             connection.wait_readable(patience)?;
         }

@@ -5,19 +5,18 @@
 //! only by what is acknowledged. But each call reads the log again from the copy's restart position, and gathers its
 //! whole result on the server first. So calls grow from small to bounded, and catching up is given up, for the stream,
 //! wherever it does not pay or does not work.
+//!
+//! So that the extract and its readers have work while a result is gathered, two copies take stretches of the log in turn.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use postgres_protocol::message::frontend;
+use anyhow::{Result, ensure};
 
-use super::connection::{COMMAND_COMPLETE, Connection, DATA_ROW, ERROR, NOTICE, READY, Record, server_error};
-use super::login::{self, Mode};
-use super::pgoutput::{self, Fields};
+use super::slot_copy::{CALL_BYTES, Call, SlotCopy};
 use super::{Lsn, slot};
 use crate::engine::Database;
-use crate::home::{log, random_id};
+use crate::home::log;
 
 /// The least backlog for which a stream that is being opened catches up.
 const OPEN_BYTES: u64 = 8 << 20;
@@ -28,16 +27,13 @@ const FIRST_MESSAGES: u64 = 2000;
 const SECOND_MESSAGES: u64 = 40_000;
 /// Reading log again, with no output, is about this much faster than decoding it.
 const REREADING_SPEED: u64 = 4;
-/// The most new log for one call, and the most that it may read again.
-const CALL_BYTES: u64 = 1 << 30;
-/// A result can be many times as large as its log, so a call takes less where nothing limits the server's temporary files.
-const UNGUARDED_CALL_BYTES: u64 = 128 << 20;
+/// The log that one copy takes before it is the other's turn.
+const STRETCH_BYTES: u64 = 128 << 20;
 /// The largest result that is aimed at.
 const RESULT_BYTES: u64 = 256 << 20;
 /// The slot lets go of no log before the goal is reached.
 const GOAL_BYTES: u64 = 4 << 30;
-/// The last call and the stream must agree on which side of the goal each commit is. They could differ only if it lay
-/// in the header of a page, whose size is a multiple of this.
+/// The size of a page of the log is a multiple of this.
 const PAGE_BYTES: u64 = 1024;
 const PAGE_HEADER_BYTES: u64 = 40;
 /// For messages larger than this on average, the stream is faster.
@@ -72,15 +68,6 @@ impl Backlog {
     }
 }
 
-pub enum Reply<'a> {
-    Message(Lsn, Fields<'a>),
-    Warning(anyhow::Error),
-    /// The next call, or the stream, sends the transactions in progress from their beginning.
-    End,
-    GivenUp,
-    Other,
-}
-
 pub enum Sequel {
     Call,
     Reached,
@@ -88,29 +75,25 @@ pub enum Sequel {
 }
 
 pub struct Catchup {
-    pub connection: Connection,
+    /// The one whose replies are due.
+    pub copy: SlotCopy,
+    /// It decodes the log that follows, from where its call begins and up to the position beside it.
+    ahead: Option<(SlotCopy, Lsn)>,
+    /// Opens the second copy, which is tried once.
+    open_second: Option<Box<dyn FnOnce() -> Result<SlotCopy>>>,
     pub goal: Lsn,
     /// When the extract last came for more.
     pub asked: Instant,
-    called: Instant,
-    /// The most new log for one call.
-    call_bytes: u64,
-    copy: String,
-    /// A call, with the copy and its two limits as parameters.
-    sql: String,
-    /// Where the call began to return changes, and the copy's positions when they were last read.
-    from: Lsn,
-    restart: Lsn,
-    confirmed: Lsn,
-    /// What the call has returned so far.
-    messages: u64,
-    bytes: u64,
-    /// The call has returned all, and the copy's positions follow.
-    is_complete: bool,
 }
 
-fn give_up(reason: impl std::fmt::Display) {
+pub fn give_up(reason: impl std::fmt::Display) {
     log::event(log::STREAMING, format_args!("The backlog is read from the stream, since {reason}."));
+}
+
+/// A position at or just before `lsn` at which one reader can end and another begin. They must agree on which side of it
+/// each commit is, and could differ only if it lay in the header of a page.
+fn border(lsn: u64) -> Lsn {
+    Lsn(if lsn % PAGE_BYTES <= PAGE_HEADER_BYTES { lsn - lsn % PAGE_BYTES } else { lsn })
 }
 
 impl Catchup {
@@ -127,98 +110,25 @@ impl Catchup {
             give_up(REREADS);
             return None;
         }
-        let goal = backlog.end.0.min(position.0 + GOAL_BYTES);
-        let goal = Lsn(if goal % PAGE_BYTES <= PAGE_HEADER_BYTES { goal - goal % PAGE_BYTES } else { goal });
+        let goal = border(backlog.end.0.min(position.0 + GOAL_BYTES));
         TRIED_UNTIL.store(goal.0, Ordering::Relaxed);
-        let opened = Self::begin(database, id, slot.confirmed, goal, streams);
+        let opened = Self::begin(database.clone(), id.to_owned(), slot.confirmed, goal, streams);
         opened.inspect_err(|error| give_up(format_args!("the slot cannot be copied: {error:#}"))).ok()
     }
 
-    fn begin(database: &Database, id: &str, confirmed: Lsn, goal: Lsn, streams: bool) -> Result<Self> {
-        let (mut connection, copy) =
-            (login::open(database, Mode::Sql)?.0, format!("redotrail_catchup_{}", random_id()?));
-        connection
-            .script("SELECT set_config('work_mem', current_setting('logical_decoding_work_mem'), false)")?;
-        // Not every platform can do the first, and not every role the second.
-        let _ =
-            connection.script("SET client_connection_check_interval = '1s'; SET tcp_user_timeout = '1min'");
-        let _ = connection.script("SELECT set_config('temp_file_limit', '4GB', false) WHERE current_setting('temp_file_limit') = '-1'");
-        let is_guarded = connection.query_one("SHOW temp_file_limit", &[])?.text(0) != "-1";
-        let copied = connection
-            .query_one("SELECT lsn FROM pg_copy_logical_replication_slot($1, $2, true)", &[id, &copy])?;
-        ensure!(Lsn::parse(copied.text(0))? == confirmed, "it has moved meanwhile");
-        let options =
-            pgoutput::options(id, streams).map(|(name, value)| format!("'{name}', '{value}'")).join(", ");
-        let sql = format!("SELECT lsn, data FROM pg_logical_slot_get_binary_changes($1, $2, $3, {options})");
-        let (from, restart) = (confirmed, confirmed);
-        let mut catchup = Self {
-            connection,
-            goal,
-            asked: Instant::now(),
-            called: Instant::now(),
-            call_bytes: if is_guarded { CALL_BYTES } else { UNGUARDED_CALL_BYTES },
-            copy,
-            sql,
-            from,
-            restart,
-            confirmed,
-            messages: 0,
-            bytes: 0,
-            is_complete: false,
-        };
-        catchup.call(FIRST_MESSAGES)?;
+    fn begin(database: Database, id: String, confirmed: Lsn, goal: Lsn, streams: bool) -> Result<Self> {
+        let open = move || SlotCopy::open(&database, &id, streams);
+        let mut copy = open()?;
+        ensure!(copy.call.confirmed == confirmed, "it has moved meanwhile");
+        copy.call(goal, FIRST_MESSAGES)?;
         log::event(log::CATCHING_UP, format_args!("Catching up through SQL, from {confirmed} to {goal}."));
-        Ok(catchup)
-    }
-
-    /// It ends with the first transaction, or block of one in progress, that reaches so many messages.
-    fn call(&mut self, messages: u64) -> Result<()> {
-        let limits =
-            [self.goal.min(Lsn(self.confirmed.0 + self.call_bytes)).to_string(), messages.to_string()];
-        (self.from, self.messages, self.bytes, self.is_complete) = (self.confirmed, 0, 0, false);
-        self.called = Instant::now();
-        let positions =
-            "SELECT restart_lsn, confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = $1";
-        self.connection.queue_binary_query(&self.sql, &[&self.copy, &limits[0], &limits[1]])?;
-        self.connection.queue_query(positions, [Some(self.copy.as_bytes())].into_iter())?;
-        frontend::sync(&mut self.connection.output);
-        self.connection.flush()
-    }
-
-    /// The next of the replies that have arrived.
-    #[inline]
-    pub fn next(&mut self) -> Result<Option<Reply<'_>>> {
-        let Some((tag, body)) = self.connection.buffered()? else { return Ok(None) };
-        Ok(Some(match tag {
-            DATA_ROW if !self.is_complete => {
-                let mut row = Fields(body);
-                let (_, lsn, data) = (row.u16()?, row.nullable_bytes()?, row.nullable_bytes()?);
-                let (lsn, data) = lsn.zip(data).context("the server has decoded a change to NULL")?;
-                (self.messages, self.bytes) = (self.messages + 1, self.bytes + data.len() as u64);
-                Reply::Message(Fields(lsn).lsn()?, Fields(data))
-            }
-            DATA_ROW => {
-                let row = Record::decode(body)?;
-                (self.restart, self.confirmed) = (Lsn::parse(row.text(0))?, Lsn::parse(row.text(1))?);
-                Reply::Other
-            }
-            COMMAND_COMPLETE => {
-                self.is_complete = true;
-                Reply::Other
-            }
-            READY => Reply::End,
-            NOTICE => Reply::Warning(server_error(body)),
-            ERROR => {
-                give_up(format_args!("the server says: {}", server_error(body)));
-                Reply::GivenUp
-            }
-            _ => Reply::Other,
-        }))
+        Ok(Self { copy, ahead: None, open_second: Some(Box::new(open)), goal, asked: Instant::now() })
     }
 
     /// Whether the extract has been suspended, or in flow control, for too long.
     pub fn is_neglected(&self) -> bool {
-        self.asked.elapsed() > LONGEST_PAUSE || self.called.elapsed() > LONGEST_CALL
+        let mut copies = self.ahead.iter().map(|(ahead, _)| ahead).chain([&self.copy]);
+        self.asked.elapsed() > LONGEST_PAUSE || copies.any(|copy| copy.call.began.elapsed() > LONGEST_CALL)
     }
 
     pub fn close(self) {
@@ -229,25 +139,63 @@ impl Catchup {
 
     /// After `Reply::End`. A call that ends inside a large transaction is followed by one that takes all the rest.
     pub fn go_on(&mut self, is_in_large_transaction: bool) -> Result<Sequel> {
-        let behind = self.confirmed.0.saturating_sub(self.restart.0);
-        let message_bytes = self.bytes.div_ceil(self.messages.max(1)).max(1);
+        let (Call { from, restart, confirmed, messages, bytes, .. }, call_bytes) =
+            (self.copy.call, self.copy.call_bytes);
+        let behind = confirmed.0.saturating_sub(restart.0);
+        let message_bytes = bytes.div_ceil(messages.max(1)).max(1);
         let reason = match () {
-            () if self.confirmed >= self.goal => return Ok(Sequel::Reached),
-            () if self.confirmed <= self.from => "the server has not moved the slot's copy",
-            () if behind >= CALL_BYTES.min(self.call_bytes * REREADING_SPEED) => REREADS,
+            () if confirmed >= self.goal => return Ok(Sequel::Reached),
+            () if confirmed <= from => "the server has not moved the slot's copy",
+            () if behind >= CALL_BYTES.min(call_bytes * REREADING_SPEED) => REREADS,
             () if message_bytes > LARGE_MESSAGE_BYTES => "its rows are large",
-            () if is_in_large_transaction && self.goal.0 - self.confirmed.0 > self.call_bytes => {
+            () if is_in_large_transaction && self.goal.0 - confirmed.0 > call_bytes => {
                 "a transaction may be too large for one call"
             }
-            () if is_in_large_transaction => return self.call(i32::MAX as u64).map(|()| Sequel::Call),
+            () if is_in_large_transaction => {
+                (self.ahead, self.open_second) = (None, None);
+                return self.copy.call(self.goal, i32::MAX as u64).map(|()| Sequel::Call);
+            }
             () => {
-                let reread = self.messages * behind / (self.confirmed.0 - self.from.0) / REREADING_SPEED;
-                let messages =
-                    reread.max(self.messages * 2).max(SECOND_MESSAGES).min(RESULT_BYTES / message_bytes);
-                return self.call(messages).map(|()| Sequel::Call);
+                let reread = messages * behind / (confirmed.0 - from.0) / REREADING_SPEED;
+                let (wanted, most) =
+                    (reread.max(messages * 2).max(SECOND_MESSAGES), RESULT_BYTES / message_bytes);
+                return self
+                    .take_turns(wanted.min(most), most, behind.max(STRETCH_BYTES))
+                    .map(|()| Sequel::Call);
             }
         };
         give_up(reason);
         Ok(Sequel::GivenUp)
+    }
+
+    /// Keeps both copies at work. A call ahead takes so much log, or the `most` messages.
+    fn take_turns(&mut self, messages: u64, most: u64, stretch: u64) -> Result<()> {
+        let (confirmed, goal) = (self.copy.call.confirmed, self.goal);
+        let (spare, from) = match self.ahead.take_if(|(ahead, _)| confirmed >= ahead.call.from) {
+            Some((ahead, until)) => (Some(std::mem::replace(&mut self.copy, ahead)), until),
+            None => {
+                let half = (goal.0 - confirmed.0) / 2;
+                let open = self.open_second.take().filter(|_| half >= OPEN_BYTES);
+                let until = match (&self.ahead, &open) {
+                    (Some((ahead, _)), _) => ahead.call.from,
+                    (None, Some(_)) => border(confirmed.0 + half.min(stretch)),
+                    (None, None) => goal,
+                };
+                self.copy.call(until, messages)?;
+                let alone = |error: &anyhow::Error| {
+                    log::event(
+                        log::CATCHING_UP,
+                        format_args!("One session decodes the backlog, since {error:#}."),
+                    )
+                };
+                (open.and_then(|open| open().inspect_err(alone).ok()), until)
+            }
+        };
+        if let Some(mut spare) = spare.filter(|_| from < goal) {
+            let until = goal.min(border(from.0 + stretch));
+            spare.call_from(from, until, most)?;
+            self.ahead = Some((spare, until));
+        }
+        Ok(())
     }
 }

@@ -29,6 +29,7 @@ mod relations;
 mod resume;
 mod schema;
 mod slot;
+mod slot_copy;
 mod snapshot;
 mod sorter;
 mod stamps;
