@@ -180,6 +180,7 @@ fn session(
             kept_house = Instant::now();
             if !has_more && trimmed.elapsed() >= TRIM_INTERVAL {
                 trimmed = kept_house;
+                outputs.rest();
                 job::trim_heap();
             }
             watch.look(job, &*capture);

@@ -443,6 +443,10 @@ impl<'a> Outputs<'a> {
         self.outputs.iter_mut().for_each(|output| output.pen.writer.resize_pool(bytes));
     }
 
+    pub fn rest(&mut self) {
+        self.outputs.iter_mut().for_each(|output| output.pen.writer.rest());
+    }
+
     pub fn roll(&mut self) -> Result<()> {
         self.outputs.iter_mut().try_for_each(|output| output.pen.writer.roll())
     }

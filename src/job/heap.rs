@@ -1,13 +1,30 @@
-//! Gives freed memory back to the system, which glibc does not do by itself once it has seen large buffers.
+//! Tells glibc's allocator when to give freed memory back to the system.
 #![allow(unsafe_code)]
 
 #[cfg(target_env = "gnu")]
-// SAFETY: this is glibc's declaration, and the function may be called at any time, from any thread.
-unsafe extern "C" {
-    safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+mod glibc {
+    use std::ffi::c_int;
+
+    pub const M_TRIM_THRESHOLD: c_int = -1;
+    pub const M_MMAP_THRESHOLD: c_int = -3;
+
+    // SAFETY: these are glibc's declarations, and the functions may be called at any time, from any thread.
+    unsafe extern "C" {
+        pub safe fn malloc_trim(pad: usize) -> c_int;
+        pub safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+    }
 }
 
+/// Keeps what one batch has freed for the next, which spares the kernel clearing those pages again.
+pub fn hold_heap() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in [(glibc::M_MMAP_THRESHOLD, 8 << 20), (glibc::M_TRIM_THRESHOLD, 32 << 20)] {
+        glibc::mallopt(parameter, bytes);
+    }
+}
+
+/// For an idle process.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
-    malloc_trim(0);
+    glibc::malloc_trim(0);
 }

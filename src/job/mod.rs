@@ -9,5 +9,5 @@ mod reports;
 mod retry;
 
 pub use group::{Job, run};
-pub use heap::trim_heap;
+pub use heap::{hold_heap, trim_heap};
 pub use launch::{Launch, Life, own_program};

@@ -72,6 +72,7 @@ pub fn run(home: &Home, launch: &Launch) -> Result<()> {
             (!job.settings.has_rivals() && link.up.source.has_rows())
                 .then(|| sequences::keep_moving(link.clone()))
         };
+        job::hold_heap();
         let registry = Registry::load(job.home)?;
         let root = registry.root_of(&replicat.trail);
         let is_captured_here = registry.writer_of(root).is_some_and(|(_, extract)| !extract.reads_tables);
@@ -304,6 +305,7 @@ impl<'a> Session<'a> {
             if self.feed.coordinator.is_mid_transaction() {
                 self.let_go_if_abandoned()
             } else {
+                self.feed.reader.rest();
                 self.feed.coordinator.probe().map(|()| job::trim_heap())
             }?;
         }

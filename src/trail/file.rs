@@ -112,7 +112,7 @@ pub struct TrailFile {
     pub start: u64,
     pub is_in_memory: bool,
     file: File,
-    window: ReadWindow,
+    pub(super) window: ReadWindow,
     key: Option<FileKey>,
 }
 

@@ -118,6 +118,11 @@ impl Reader {
         Ok(())
     }
 
+    /// Unmaps what was read. For when the trail is idle.
+    pub fn rest(&mut self) {
+        self.file.iter_mut().for_each(|file| file.window = Default::default());
+    }
+
     /// After `Event::End`: the source's time up to which nothing is missing. Without heartbeats, that is now.
     pub fn level(&self) -> Time {
         self.level.unwrap_or_else(Time::now)

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io;
 
-use memmap2::{Mmap, MmapMut, MmapOptions};
+use memmap2::{Mmap, MmapMut, MmapOptions, UncheckedAdvice};
 
 use super::disk::Disk;
 
@@ -54,6 +54,12 @@ impl WriteWindow {
         // and readers keep below the published length, which is at most `offset`.
         self.map = Some(unsafe { MmapOptions::new().offset(offset).len(length as usize).map_mut(file)? });
         Ok(())
+    }
+
+    /// Takes the pages that were written out of this process's memory.
+    pub fn rest(&mut self) {
+        // SAFETY: the mapping is shared, so the file keeps what was written, and nothing borrows from it.
+        self.map.iter().for_each(|map| drop(unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) }));
     }
 
     /// `None` unless the window has that place.

@@ -192,6 +192,11 @@ impl Writer {
         }
     }
 
+    /// For when the source is idle.
+    pub fn rest(&mut self) {
+        self.window.rest();
+    }
+
     pub fn level(&self) -> Option<Time> {
         self.control.level()
     }
