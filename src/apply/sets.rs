@@ -43,11 +43,11 @@ pub fn apply_rows(entries: &[Entry<'_>], execute: &mut Execute<'_>) -> Result<()
     };
     for stretch in entries.chunk_by(stays_in_step) {
         let mut tables: BTreeMap<usize, Pending<'_>> = BTreeMap::new();
-        for entry in stretch {
-            tables
-                .entry(entry.route.table.handle)
-                .or_insert_with(|| Pending::new(&entry.route.table))
-                .add(execute, entry)?;
+        for run in stretch.chunk_by(|a, b| a.route.table.handle == b.route.table.handle) {
+            let table = &run[0].route.table;
+            let pending = tables.entry(table.handle).or_insert_with(|| Pending::new(table));
+            pending.by_key.reserve(if table.key_is_unique { run.len() } else { 0 });
+            run.iter().try_for_each(|entry| pending.add(execute, entry))?;
         }
         tables.values_mut().try_for_each(|pending| pending.send(execute))?;
     }
@@ -310,7 +310,13 @@ fn send_steps(
     is_set: bool,
 ) -> Result<()> {
     let columns = table.columns.len();
-    let same_step = |(action, a): &(Action, Images<'_>), (next, b): &(Action, Images<'_>)| {
+    // Most rows lack nothing, and to know that of each spares a second walk over it.
+    let is_whole = |row: Row<'_>| row.values(columns).all(Value::is_present);
+    let changes = Vec::from_iter(
+        changes.iter().map(|(action, rows)| (*action, *rows, [rows.old, rows.new].map(is_whole))),
+    );
+    let same_step = |(action, a, whole): &(Action, Images<'_>, [bool; 2]),
+                     (next, b, also): &(Action, Images<'_>, [bool; 2])| {
         // A column-specific trigger must see the columns that its own row changed.
         let may_share = is_set
             || !(table.is_watched && *action == Action::Update)
@@ -318,11 +324,12 @@ fn send_steps(
         action == next
             && may_share
             && large_and_kept(*a, columns).eq(large_and_kept(*b, columns))
-            && a.old.has_columns_of(b.old, columns)
-            && a.new.has_columns_of(b.new, columns)
+            && whole == also
+            && (whole[0] || a.old.has_columns_of(b.old, columns))
+            && (whole[1] || a.new.has_columns_of(b.new, columns))
     };
     for step in changes.chunk_by(same_step) {
-        let rows: Vec<Images<'_>> = step.iter().map(|(_, rows)| *rows).collect();
+        let rows: Vec<Images<'_>> = step.iter().map(|(_, rows, _)| *rows).collect();
         execute(&Step { table, action: step[0].0, rows: &rows, is_set })?;
     }
     Ok(())

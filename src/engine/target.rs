@@ -186,6 +186,16 @@ impl Shape {
         Self { key_is_unique: table.key_is_unique && !key.is_empty(), key, compared, written }
     }
 
+    /// For each column, which of the parameters its old value is, and which its new one.
+    pub fn places(&self, columns: usize) -> Vec<[Option<usize>; 2]> {
+        let old = self.key.iter().chain(&self.compared).map(|column| (*column, 0));
+        let mut places = vec![[None; 2]; columns];
+        for (place, (column, side)) in old.chain(self.written.iter().map(|column| (*column, 1))).enumerate() {
+            places[column][side] = Some(place);
+        }
+        places
+    }
+
     /// Refills `out` with a row's parameters: key, compared and written values, in that order.
     pub fn parameters<'a>(&self, columns: usize, row: Images<'a>, out: &mut Vec<Value<'a>>) {
         out.clear();

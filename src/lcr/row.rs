@@ -27,7 +27,7 @@ impl<'a> Value<'a> {
     }
 
     /// Adds the value that is `head` followed by `tail`.
-    #[inline]
+    #[inline(always)]
     pub fn append_parts(head: &[u8], tail: &[u8], row: &mut Vec<u8>) {
         varint::put(row, (head.len() + tail.len()) as u64 + LENGTH_BIAS);
         row.extend_from_slice(head);

@@ -9,12 +9,14 @@ pub fn put(out: &mut Vec<u8>, mut number: u64) {
     out.push(number as u8);
 }
 
-#[inline]
+#[inline(always)]
 pub fn take(input: &mut &[u8]) -> Option<u64> {
     let first = *input.split_off_first()?;
-    if first < 0x80 {
-        return Some(first.into());
-    }
+    if first < 0x80 { Some(first.into()) } else { take_long(first, input) }
+}
+
+#[inline]
+fn take_long(first: u8, input: &mut &[u8]) -> Option<u64> {
     let mut number = u64::from(first & 0x7f);
     for shift in (7..64).step_by(7) {
         let byte = *input.split_off_first()?;

@@ -3,9 +3,10 @@
 //! Only a text as the server itself would print it is converted. Any other is left to the server, with all its rules.
 
 use bytes::BufMut;
-use jiff::civil::{Date, date};
+use jiff::civil::Date;
 
-const EPOCH: Date = date(2000, 1, 1);
+/// Counted from 1 on the first day of the year 1.
+const FIRST_DAY_OF_2000: i64 = 730_120;
 const MAX_NUMERIC_BYTES: usize = 1000;
 const NEGATIVE: u16 = 0x4000;
 
@@ -158,7 +159,9 @@ fn days(text: &[u8]) -> Option<i64> {
     let [year @ .., b'-', _, _, b'-', _, _] = <&[u8; 10]>::try_from(text).ok()? else { return None };
     let year = digits(year).filter(|year| *year > 0)?;
     let day = Date::new(year as i16, digits(&text[5..7])? as i8, digits(&text[8..])? as i8).ok()?;
-    Some(day.duration_since(EPOCH).as_hours() / 24)
+    // Four years take 1,461 days, less one for each century that is no multiple of four.
+    let past = year - 1;
+    Some(past * 1461 / 4 - past / 100 + past / 400 + i64::from(day.day_of_year()) - FIRST_DAY_OF_2000)
 }
 
 #[inline]
@@ -177,7 +180,18 @@ fn microseconds(text: &[u8]) -> Option<i64> {
 
 #[cfg(test)]
 mod tests {
+    use jiff::ToSpan;
+    use jiff::civil::date;
+
     use super::Form::*;
+
+    #[test]
+    fn days_are_counted_as_the_calendar_does() {
+        for day in date(1, 1, 1).series(97.days()).chain([date(2000, 1, 1), date(9999, 12, 31)]) {
+            let expected = day.duration_since(date(2000, 1, 1)).as_hours() / 24;
+            assert_eq!(super::days(day.to_string().as_bytes()), Some(expected), "{day}");
+        }
+    }
 
     #[test]
     fn a_text_that_the_server_would_refuse_or_read_by_its_own_rules_is_left_to_it() {

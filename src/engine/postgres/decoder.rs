@@ -284,16 +284,23 @@ impl Decoder {
         };
         if let Some(tuple) = before {
             relation.check(tuple)?;
-            let is_full = matches!(old, Some(Old::Full(_)));
-            for (value, is_identity) in tuple.values().zip(&relation.identity) {
-                if is_full || *is_identity { value } else { Value::Absent }.append_to(&mut self.old);
+            if let Some(Old::Full(_)) = old {
+                tuple.append_to(&mut self.old);
+            } else {
+                for (value, is_identity) in tuple.values().zip(&relation.identity) {
+                    if *is_identity { value } else { Value::Absent }.append_to(&mut self.old);
+                }
             }
         }
         if let Some(tuple) = new {
             relation.check(tuple)?;
-            // A large value that the update left alone is not sent, but the old row may have it.
-            for (value, before) in tuple.values().zip(Row::new(&self.old).values(tuple.columns)) {
-                value.or(before).append_to(&mut self.new);
+            if tuple.is_whole {
+                tuple.append_to(&mut self.new);
+            } else {
+                // A large value that the update left alone is not sent, but the old row may have it.
+                for (value, before) in tuple.values().zip(Row::new(&self.old).values(tuple.columns)) {
+                    value.or(before).append_to(&mut self.new);
+                }
             }
         }
         let op = match (old, new) {

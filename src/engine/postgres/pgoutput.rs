@@ -1,13 +1,18 @@
 //! Decodes the replication stream: pgoutput's protocol 2, with values as text.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 use super::Lsn;
 use crate::lcr::{Time, Value};
 
 /// From 1970, where our times begin, to 2000, where PostgreSQL's do.
 pub const EPOCH_US: i64 = 946_684_800_000_000;
-const SHORT: &str = "a message from the server is cut short";
+
+/// Apart, so that the reading of a field stays small enough to be inlined.
+#[cold]
+fn short() -> anyhow::Error {
+    anyhow!("a message from the server is cut short")
+}
 
 /// What the plugin is told, for the capture `id`. With `streams`, it sends large transactions while they are in progress.
 pub fn options(id: &str, streams: bool) -> [(&'static str, String); 4] {
@@ -27,23 +32,27 @@ pub struct Fields<'a>(pub &'a [u8]);
 impl<'a> Fields<'a> {
     #[inline]
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let (array, rest) = self.0.split_first_chunk().context(SHORT)?;
+        let (array, rest) = self.0.split_first_chunk().ok_or_else(short)?;
         self.0 = rest;
         Ok(*array)
     }
 
+    #[inline]
     pub fn u8(&mut self) -> Result<u8> {
         self.array().map(u8::from_be_bytes)
     }
 
+    #[inline]
     pub fn u16(&mut self) -> Result<u16> {
         self.array().map(u16::from_be_bytes)
     }
 
+    #[inline]
     pub fn u32(&mut self) -> Result<u32> {
         self.array().map(u32::from_be_bytes)
     }
 
+    #[inline]
     pub fn lsn(&mut self) -> Result<Lsn> {
         self.array().map(u64::from_be_bytes).map(Lsn)
     }
@@ -53,7 +62,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn string(&mut self) -> Result<&'a str> {
-        let text = std::ffi::CStr::from_bytes_until_nul(self.0).context(SHORT)?.to_str()?;
+        let text = std::ffi::CStr::from_bytes_until_nul(self.0).map_err(|_| short())?.to_str()?;
         self.0 = &self.0[text.len() + 1..];
         Ok(text)
     }
@@ -62,24 +71,39 @@ impl<'a> Fields<'a> {
     pub fn nullable_bytes(&mut self) -> Result<Option<&'a [u8]>> {
         match self.u32()? {
             u32::MAX => Ok(None),
-            length => self.0.split_off(..length as usize).context(SHORT).map(Some),
+            length => self.0.split_off(..length as usize).ok_or_else(short).map(Some),
         }
     }
 
+    /// After `None`, nothing has been read.
     #[inline(always)]
-    fn value(&mut self) -> Result<Value<'a>> {
-        Ok(match self.u8()? {
-            b'n' => Value::Null,
-            b'u' => Value::Absent,
-            b't' => Value::Bytes(self.nullable_bytes()?.context(SHORT)?),
-            other => bail!("the server sent a value in the unknown form {:?}", other as char),
-        })
+    fn value(&mut self) -> Option<Value<'a>> {
+        let value;
+        (value, self.0) = match *self.0 {
+            [b't', a, b, c, d, ref rest @ ..] => {
+                let (bytes, rest) = rest.split_at_checked(u32::from_be_bytes([a, b, c, d]) as usize)?;
+                (Value::Bytes(bytes), rest)
+            }
+            [b'n', ref rest @ ..] => (Value::Null, rest),
+            [b'u', ref rest @ ..] => (Value::Absent, rest),
+            _ => return None,
+        };
+        Some(value)
     }
 
     fn tuple(&mut self) -> Result<Tuple<'a>> {
-        let columns = self.u16()?.into();
-        let tuple = Tuple { columns, values: *self };
-        (0..columns).try_for_each(|_| self.value().map(drop))?;
+        let mut tuple = Tuple { columns: self.u16()?.into(), is_whole: true, values: *self };
+        let mut rest = *self;
+        for _ in 0..tuple.columns {
+            match (rest.value(), rest.0.first()) {
+                (Some(value), _) => tuple.is_whole &= value.is_present(),
+                (None, None | Some(b't')) => return Err(short()),
+                (None, Some(form)) => {
+                    bail!("the server sent a value in the unknown form {:?}", *form as char)
+                }
+            }
+        }
+        *self = rest;
         Ok(tuple)
     }
 }
@@ -88,6 +112,8 @@ impl<'a> Fields<'a> {
 #[derive(Clone, Copy)]
 pub struct Tuple<'a> {
     pub columns: usize,
+    /// No value is absent.
+    pub is_whole: bool,
     values: Fields<'a>,
 }
 
@@ -97,6 +123,12 @@ impl<'a> Tuple<'a> {
             #[inline(always)]
             move |_| self.values.value().unwrap_or(Value::Absent),
         )
+    }
+
+    pub fn append_to(mut self, row: &mut Vec<u8>) {
+        for _ in 0..self.columns {
+            self.values.value().unwrap_or(Value::Absent).append_to(row);
+        }
     }
 }
 
@@ -191,7 +223,7 @@ pub fn decode(tag: u8, mut fields: Fields<'_>) -> Result<Message<'_>> {
                 }
             }
             if new.is_none() != (tag == b'D') {
-                bail!(SHORT);
+                return Err(short());
             }
             Message::Row { relation, old, new }
         }

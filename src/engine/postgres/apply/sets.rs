@@ -25,7 +25,7 @@ pub fn forms(table: &PgTable, shape: &Shape, is_binary: bool) -> Vec<Form> {
 }
 
 fn arrays(table: &PgTable, shape: &Shape, rows: &[Images<'_>], is_binary: bool) -> Option<Vec<Vec<u8>>> {
-    let (forms, mut values) = (forms(table, shape, is_binary), Vec::new());
+    let forms = forms(table, shape, is_binary);
     let begin = |form: &Form| {
         let mut array = Vec::with_capacity(rows.len() * 16);
         // One dimension, may hold NULL, of this type, this long, counted from 1.
@@ -33,10 +33,15 @@ fn arrays(table: &PgTable, shape: &Shape, rows: &[Images<'_>], is_binary: bool) 
         array
     };
     let mut arrays = Vec::from_iter(forms.iter().map(begin));
+    let places = shape.places(table.columns.len());
     for row in rows {
-        shape.parameters(table.columns.len(), *row, &mut values);
-        for ((array, form), value) in arrays.iter_mut().zip(&forms).zip(&values) {
-            form.put(value.bytes(), array)?;
+        for ((old, new), [for_old, for_new]) in row.old.beside(row.new, places.len()).zip(&places) {
+            if let Some(place) = *for_old {
+                forms[place].put(old.bytes(), &mut arrays[place])?;
+            }
+            if let Some(place) = *for_new {
+                forms[place].put(new.bytes(), &mut arrays[place])?;
+            }
         }
     }
     Some(arrays)
