@@ -112,14 +112,18 @@ with_server! {
             let log = source.server().log();
             BTreeSet::from_iter(log.split("decoding for slot \"redotrail_catchup_").skip(1).map(|rest| rest.split('"').next())).len()
         };
-        // One border among dense commits; then so much log that the first session has a second turn; then no slot to spare.
-        for (round, (count, gap, slots)) in [(16_000, 99_999, 10), (3000, 125, 10), (3000, 1000, 3)].into_iter().enumerate() {
+        source.run("ALTER SYSTEM SET logical_decoding_work_mem = '64kB'");
+        // A border among dense commits; so much log that the first session has a second turn; a streamed transaction across
+        // the border; no slot to spare.
+        let rounds = [(16_000, 99_999, 1, 10), (3000, 125, 1, 10), (3000, 1000, 2000, 10), (3000, 1000, 1, 3)];
+        for (round, (count, gap, open_rows, slots)) in (0..).zip(rounds) {
             source.run(&format!("ALTER SYSTEM SET max_replication_slots = {slots}"));
             source.server().restart("fast");
             settle_slot(&pipeline);
             pipeline.ok("STOP ext1");
             let (mut across, logged, before) = (source.session(), pipeline.log().len(), sessions());
-            across.run(&format!("BEGIN; INSERT INTO notes VALUES (-1 - {round}, 'early')"));
+            steps(600, gap);
+            across.run(&format!("BEGIN; {}", notes(-10_000 * (round + 1)..-10_000 * (round + 1) + open_rows, 10)));
             steps(count, gap);
             across.run("COMMIT");
             pipeline.ok("START ext1");
@@ -149,11 +153,15 @@ with_server! {
                     pipeline.edit("rep1", "GROUPTRANSOPS 500", "");
                 }
                 pipeline.ok("STOP ext1");
-                // It is streamed, and is under way for as long as the rest.
+                // Each kind of kill meets two sessions in one round, and in another a streamed transaction that spans the backlog.
                 let (mut large, first) = (pipeline.source.session(), round as i32 * 10_000);
-                large.run(&format!("BEGIN; {}", notes(first..first + 5000, 10)));
-                write_bank(&pipeline.source, 8000);
-                large.run(&format!("{}; COMMIT", notes(first + 5000..first + 10_000, 10)));
+                let rows = if (round + round / 4) % 2 == 0 { 1 } else { 5000 };
+                large.run(&format!("BEGIN; {}", notes(first..first + rows, 10)));
+                write_bank(&pipeline.source, 4000);
+                pipeline.source.run_each(&SKIP_LOG);
+                pipeline.source.run_each(&SKIP_LOG);
+                write_bank(&pipeline.source, 4000);
+                large.run(&format!("{}; COMMIT", notes(first + 5000..first + 5000 + rows, 10)));
                 pipeline.source.run_each(&SKIP_LOG);
                 pipeline.ok("START ext1");
                 std::thread::sleep(Duration::from_millis(random.u64(..400)));
@@ -220,6 +228,14 @@ with_server! {
         pipeline.ok("SEND ext1, RESUME");
         pipeline.sync();
         assert_eq!(pipeline.target.value("SELECT count(*), sum(length(body)) FROM notes"), "40000|120000000");
+    }
+
+    fn sets_find_their_rows_by_an_index_that_names_a_column_twice() {
+        let pipeline = Pipeline::with_schema(Postgres, Postgres, "CREATE TABLE notes (id integer NOT NULL, body text); CREATE UNIQUE INDEX ON notes (id, id)");
+        pipeline.apply(&[&notes(0..20, 1)]);
+        pipeline.apply(&["UPDATE notes SET body = 'new'"]);
+        pipeline.assert_equal(&["notes"]);
+        assert_eq!(pipeline.target.value("SELECT count(DISTINCT cmin::text) FROM notes"), "1", "they went one by one");
     }
 
     fn a_slot_that_was_moved_is_not_caught_up_with() {

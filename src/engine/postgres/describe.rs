@@ -212,6 +212,10 @@ pub fn describe(
             continue;
         }
         key.iter().zip(parts).for_each(|(column, (_, operator))| columns[*column].operator = operator);
+        // An index may name a column twice.
+        let key = Vec::from_iter(
+            key.iter().enumerate().filter(|(at, own)| !key[..*at].contains(own)).map(|(_, own)| *own),
+        );
         let is_usable = key.iter().all(|column| !rows[*column].is(5) && (is_primary || rows[*column].is(7)));
         if is_usable && !shared.key_is_unique && (is_immediate || shared.key.is_empty()) {
             (shared.key, shared.key_is_unique) = (key.clone(), is_immediate);
