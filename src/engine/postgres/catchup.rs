@@ -25,9 +25,11 @@ const REOPEN_BYTES: u64 = 64 << 20;
 /// The first call shows what the rows are like. Each one after the second returns twice as many as the last.
 const FIRST_MESSAGES: u64 = 2000;
 const SECOND_MESSAGES: u64 = 40_000;
+/// Nobody waits for a call ahead, so it may return this many times more.
+const GROWTH_AHEAD: u64 = 16;
 /// Reading log again, with no output, is about this much faster than decoding it.
 const REREADING_SPEED: u64 = 4;
-/// The log that one copy takes before it is the other's turn.
+/// The log that one copy takes before it is the other's turn; more, if it must read more than that again.
 const STRETCH_BYTES: u64 = 128 << 20;
 /// The largest result that is aimed at.
 const RESULT_BYTES: u64 = 256 << 20;
@@ -74,11 +76,24 @@ pub enum Sequel {
     GivenUp,
 }
 
+/// The copy that decodes the next stretch of log meanwhile, from where its call begins.
+struct Ahead {
+    copy: SlotCopy,
+    until: Lsn,
+}
+
+/// The limits of the next calls.
+#[derive(Clone, Copy)]
+struct Size {
+    messages: u64,
+    messages_ahead: u64,
+    stretch: u64,
+}
+
 pub struct Catchup {
     /// The one whose replies are due.
     pub copy: SlotCopy,
-    /// It decodes the log that follows, from where its call begins and up to the position beside it.
-    ahead: Option<(SlotCopy, Lsn)>,
+    ahead: Option<Ahead>,
     /// Opens the second copy, which is tried once.
     open_second: Option<Box<dyn FnOnce() -> Result<SlotCopy>>>,
     pub goal: Lsn,
@@ -127,7 +142,7 @@ impl Catchup {
 
     /// Whether the extract has been suspended, or in flow control, for too long.
     pub fn is_neglected(&self) -> bool {
-        let mut copies = self.ahead.iter().map(|(ahead, _)| ahead).chain([&self.copy]);
+        let mut copies = self.ahead.iter().map(|ahead| &ahead.copy).chain([&self.copy]);
         self.asked.elapsed() > LONGEST_PAUSE || copies.any(|copy| copy.call.began.elapsed() > LONGEST_CALL)
     }
 
@@ -159,42 +174,45 @@ impl Catchup {
                 let reread = messages * behind / (confirmed.0 - from.0) / REREADING_SPEED;
                 let (wanted, most) =
                     (reread.max(messages * 2).max(SECOND_MESSAGES), RESULT_BYTES / message_bytes);
-                return self
-                    .take_turns(wanted.min(most), most, behind.max(STRETCH_BYTES))
-                    .map(|()| Sequel::Call);
+                let size = Size {
+                    messages: most.min(wanted),
+                    messages_ahead: most.min(wanted * GROWTH_AHEAD),
+                    stretch: STRETCH_BYTES.max(from.0.saturating_sub(restart.0)),
+                };
+                return self.take_turns(size).map(|()| Sequel::Call);
             }
         };
         give_up(reason);
         Ok(Sequel::GivenUp)
     }
 
-    /// Keeps both copies at work. A call ahead takes so much log, or the `most` messages.
-    fn take_turns(&mut self, messages: u64, most: u64, stretch: u64) -> Result<()> {
-        let (confirmed, goal) = (self.copy.call.confirmed, self.goal);
-        let (spare, from) = match self.ahead.take_if(|(ahead, _)| confirmed >= ahead.call.from) {
-            Some((ahead, until)) => (Some(std::mem::replace(&mut self.copy, ahead)), until),
-            None => {
-                let half = (goal.0 - confirmed.0) / 2;
-                let open = self.open_second.take().filter(|_| half >= OPEN_BYTES);
-                let until = match (&self.ahead, &open) {
-                    (Some((ahead, _)), _) => ahead.call.from,
-                    (None, Some(_)) => border(confirmed.0 + half.min(stretch)),
-                    (None, None) => goal,
-                };
-                self.copy.call(until, messages)?;
-                let alone = |error: &anyhow::Error| {
-                    log::event(
-                        log::CATCHING_UP,
-                        format_args!("One session decodes the backlog, since {error:#}."),
-                    )
-                };
-                (open.and_then(|open| open().inspect_err(alone).ok()), until)
-            }
-        };
-        if let Some(mut spare) = spare.filter(|_| from < goal) {
-            let until = goal.min(border(from.0 + stretch));
-            spare.call_from(from, until, most)?;
-            self.ahead = Some((spare, until));
+    /// Keeps both copies at work.
+    fn take_turns(&mut self, size: Size) -> Result<()> {
+        let confirmed = self.copy.call.confirmed;
+        let left = self.goal.0 - confirmed.0;
+        if let Some(Ahead { copy, until }) = self.ahead.take_if(|ahead| confirmed >= ahead.copy.call.from) {
+            let finished = std::mem::replace(&mut self.copy, copy);
+            self.send_ahead(finished, until, size)
+        } else if let Some(open) = self.open_second.take().filter(|_| left >= 2 * OPEN_BYTES) {
+            let split = border(confirmed.0 + size.stretch.min(left / 2));
+            self.copy.call(split, size.messages)?;
+            let tell = |error: &anyhow::Error| {
+                log::event(
+                    log::CATCHING_UP,
+                    format_args!("One session decodes the backlog, since {error:#}."),
+                )
+            };
+            open().inspect_err(tell).map_or(Ok(()), |second| self.send_ahead(second, split, size))
+        } else {
+            self.copy.call(self.ahead.as_ref().map_or(self.goal, |ahead| ahead.copy.call.from), size.messages)
+        }
+    }
+
+    fn send_ahead(&mut self, mut copy: SlotCopy, from: Lsn, size: Size) -> Result<()> {
+        if from < self.goal {
+            let until = self.goal.min(border(from.0 + size.stretch));
+            copy.call_from(from, until, size.messages_ahead)?;
+            self.ahead = Some(Ahead { copy, until });
         }
         Ok(())
     }
