@@ -207,6 +207,16 @@ with_server! {
         copy.target.run("ALTER TABLE items ADD COLUMN own int");
         cure(&copy, ["warning", "drift", "own of public.items is only on the target"], |_| copy.target.run("ALTER TABLE items DROP COLUMN own"));
 
+        copy.ok("STOP emain");
+        copy.source.run("ALTER TABLE items RENAME note TO memo");
+        for words in ["memo of public.items is missing", "note of public.items is only"] {
+            let found = findings(&copy).into_iter().find(|finding| finding["text"].as_str().unwrap().contains(words));
+            assert_has(found.unwrap()["fix"].as_str().unwrap(), &["first run WAIT REPLICAT RMAIN and check again"]);
+        }
+        copy.source.run("ALTER TABLE items RENAME memo TO note");
+        copy.ok("START emain\nWAIT REPLICAT rmain");
+        await_health(&copy);
+
         copy.edit("emain", "DDL INCLUDE MAPPED", "DDL INCLUDE MAPPED EXCLUDE OBJTYPE INDEX");
         copy.apply(&["CREATE INDEX by_note ON items (note)"]);
         cure(&copy, ["warning", "ddl", "is not replicated: the rules leave it out"], |_| copy.target.run("CREATE INDEX by_note ON items (note)"));

@@ -147,11 +147,23 @@ fn check_drift(link: &Link, findings: &mut Findings) {
             }
             None => ("drift", String::new()),
         };
-        let fix = match way {
-            Way::Missing => "Create it on the target as the source has it",
-            Way::Extra => "Drop it there, unless it is meant",
-            Way::Differs => "Alter it on the target to be as the source has it, unless that is meant",
+        let name = &link.reader.name;
+        let mut fix = match way {
+            Way::Missing if stops_apply => {
+                format!(
+                    "Create it on the target as the source has it, and fill it with CONVERGE REPLICAT {name}"
+                )
+            }
+            Way::Missing => "Create it on the target as the source has it".into(),
+            Way::Extra => "Drop it there, unless it is meant".into(),
+            Way::Differs => "Alter it on the target to be as the source has it, unless that is meant".into(),
         };
+        // A rename that has yet to arrive looks like one column too many and one too few, and to mend that loses its values.
+        if link.follows_ddl() {
+            fix = format!(
+                "A schema change may be on its way, so first run WAIT REPLICAT {name} and check again. If this remains: {fix}"
+            );
+        }
         findings.add(
             if stops_apply { Problem } else { Warning },
             check,
