@@ -1,6 +1,8 @@
 //! Capture by triggers, against SQLite's ways of changing rows unseen.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use crate::support::Engine::Sqlite;
 use crate::support::*;
@@ -266,4 +268,30 @@ fn two_extracts_share_a_source_and_the_slower_keeps_its_changes() {
     });
     pipeline.ok("START ER *\nWAIT rep2, TIMEOUT 100");
     assert_eq!(pipeline.target.table("second"), ["1", "2"]);
+}
+
+#[test]
+fn a_database_or_folder_that_cannot_be_written_is_named_before_anything_is_changed() {
+    let copy = Copy::between(Db::new(Sqlite), Db::new(Sqlite));
+    copy.source.run("CREATE TABLE t (id integer PRIMARY KEY)");
+    let replicate = || {
+        // Root is held to a file's mode only without this capability.
+        let mut command = Command::new("setpriv");
+        command.args(rustix::process::geteuid().is_root().then_some("--bounding-set=-dac_override"));
+        command.arg(copy.binary().get_program()).arg("--home").arg(&copy.root).args(copy.arguments(&[]));
+        String::from_utf8(command.output().unwrap().stderr).unwrap()
+    };
+    for db in [&copy.source, &copy.target] {
+        let file = fs::canonicalize(db.url().strip_prefix("sqlite:").unwrap()).unwrap();
+        for path in [file.parent().unwrap(), &file] {
+            let mode = fs::metadata(path).unwrap().permissions();
+            fs::set_permissions(path, fs::Permissions::from_mode(0o555)).unwrap();
+            let said = replicate();
+            fs::set_permissions(path, mode).unwrap();
+            assert_has(
+                &said,
+                &["nothing was changed", &format!("{} cannot be written. Let", path.display())],
+            );
+        }
+    }
 }

@@ -1,9 +1,11 @@
 //! Set-up and inspection of an SQLite database.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rusqlite::{Connection, params};
+use rustix::fs::Access;
 
 use super::capture::{self, Anchor};
 use super::file::{File, OrFault, has_table, rows};
@@ -191,11 +193,18 @@ impl Catalog for Session {
     }
 
     fn target_problems(&mut self, _: &[Object]) -> Result<Vec<String>> {
-        let is_read_only = self.file.connection.is_readonly(SCHEMA)?;
-        Ok(is_read_only
-            .then(|| format!("{} cannot be written.", self.file.path.display()))
-            .into_iter()
-            .collect())
+        // SQLite keeps its log beside the file that a link leads to.
+        let path = self.file.path.canonicalize()?;
+        let is_shut = |folder: &&Path| rustix::fs::access(*folder, Access::WRITE_OK).is_err();
+        let shut =
+            [self.file.connection.is_readonly(SCHEMA)?.then_some(&*path), path.parent().filter(is_shut)];
+        let tell = |path: &Path| {
+            format!(
+                "{} cannot be written. Let this account write the database and its folder.",
+                path.display()
+            )
+        };
+        Ok(shut.into_iter().flatten().map(tell).collect())
     }
 
     fn objects(&mut self) -> Result<Vec<Object>> {
